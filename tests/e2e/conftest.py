@@ -1,0 +1,101 @@
+"""Fixtures. The proxy and the upstreams last the whole run; mirrors and engines, one test."""
+
+from contextlib import ExitStack
+
+import pytest
+from harness import images, network, sandbox
+from harness.containerd import Containerd, Cri, Ctr
+from harness.docker import Docker
+from harness.mirror import Mirror
+from harness.podman import Podman
+from harness.registry import Registry
+from harness.squid import Squid
+from harness.tls import Authority
+from harness.tokens import TokenService
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _network():
+    network.create()
+
+
+@pytest.fixture(scope="session")
+def public_ca():
+    """Signs the upstreams' certificates, and is a system root as their real issuers are."""
+    authority = Authority("Public Test CA")
+    authority.make_only_system_root()
+    return authority
+
+
+@pytest.fixture(scope="session")
+def hub(public_ca):
+    with (
+        TokenService("auth.docker.io", public_ca) as tokens,
+        Registry("registry-1.docker.io", public_ca, tokens) as registry,
+    ):
+        registry.push(images.NGINX)
+        registry.push(images.RANCHER_AGENT)
+        yield registry
+
+
+@pytest.fixture(scope="session")
+def quay(public_ca):
+    with Registry("quay.io", public_ca) as registry:
+        registry.push(images.OPENSHIFT)
+        yield registry
+
+
+@pytest.fixture(scope="session")
+def squid(public_ca, hub, quay):
+    with Squid(public_ca) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def start_mirror(squid):
+    """Starts a mirror behind the proxy. Keywords add to its environment, or override it."""
+    with ExitStack() as running:
+
+        def start(host="mirror.test", **environment):
+            return running.enter_context(Mirror(host, {"HTTPS_PROXY": squid.url()} | environment))
+
+        yield start
+
+
+@pytest.fixture
+def mirror(start_mirror):
+    return start_mirror()
+
+
+@pytest.fixture
+def containerd():
+    with sandbox.empty_directory("/etc/containerd"), Containerd() as daemon:
+        yield daemon
+
+
+@pytest.fixture
+def ctr(containerd):
+    return Ctr(containerd)
+
+
+@pytest.fixture
+def cri(containerd):
+    return Cri(containerd)
+
+
+@pytest.fixture
+def podman():
+    with sandbox.empty_directory("/etc/containers"):
+        yield Podman()
+
+
+@pytest.fixture
+def docker():
+    with sandbox.empty_directory("/etc/docker"), Docker() as engine:
+        yield engine
+
+
+@pytest.fixture(params=["ctr", "cri", "podman", "docker"])
+def engine(request):
+    """Each engine in turn. They all have `use_mirror`, `pull` and `run`."""
+    return request.getfixturevalue(request.param)

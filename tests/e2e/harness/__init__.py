@@ -1,0 +1,1 @@
+"""The programs around pullthru in an end-to-end test, one to a file."""

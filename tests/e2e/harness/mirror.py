@@ -1,0 +1,76 @@
+"""pullthru itself, configured by its environment as in a container."""
+
+import os
+import re
+import ssl
+from contextlib import closing
+from http.client import HTTPConnection, HTTPSConnection
+
+from harness import network, sandbox
+from harness.process import DEADLINE_SECONDS, Daemon, run
+
+BINARY = os.environ["PULLTHRU_BIN"]
+PORT = 5000
+ADMIN_PORT = 5001
+
+
+class Mirror:
+    """Each host name has its own address, so several mirrors can run at once."""
+
+    def __init__(self, host, environment):
+        self.host = host
+        self.authority = f"{host}:{PORT}"
+        self.url = f"https://{self.authority}"
+        address = network.add_host(host, network.SITE)
+        self._environment = {
+            "PULLTHRU_DATA_DIR": str(sandbox.new_directory(host) / "data"),
+            "PULLTHRU_LISTEN_HTTPS": f"{address}:{PORT}",
+            "PULLTHRU_LISTEN_ADMIN": f"{address}:{ADMIN_PORT}",
+            "PULLTHRU_TLS_NAMES": host,
+        } | environment
+
+    def __enter__(self):
+        self._daemon = Daemon(
+            self.host, [BINARY, "serve"], ready=self._ready, env=self._environment
+        )
+        return self
+
+    def __exit__(self, *_):
+        status = self._daemon.stop()
+        assert status == 0, f"pullthru exited with {status}"
+        assert "panicked" not in self.log()
+
+    def command(self, *arguments):
+        """Runs a subcommand with the server's configuration, and returns what it prints."""
+        return run(BINARY, *arguments, env=self._environment)
+
+    def ca(self):
+        return self.command("ca")
+
+    def log(self):
+        return self._daemon.log()
+
+    def wait_for_log(self, pattern):
+        """The log is written in the background, so a line may come later than its reply."""
+        self._daemon.wait_until(lambda: re.search(pattern, self.log()), f"log {pattern}")
+
+    def get(self, path):
+        """Returns the status and text of a reply from the registry API."""
+        context = ssl.create_default_context(cadata=self.ca())
+        return _get(
+            HTTPSConnection(self.authority, timeout=DEADLINE_SECONDS, context=context), path
+        )
+
+    def _ready(self):
+        try:
+            status, _ = _get(HTTPConnection(self.host, ADMIN_PORT, timeout=1), "/readyz")
+        except OSError:
+            return False
+        return status == 200
+
+
+def _get(connection, path):
+    with closing(connection):
+        connection.request("GET", path, headers={"Accept": "*/*"})
+        reply = connection.getresponse()
+        return reply.status, reply.read().decode()

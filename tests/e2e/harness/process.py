@@ -1,0 +1,100 @@
+"""Commands and daemons, each with a deadline."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import time
+
+from harness import sandbox
+
+DEADLINE_SECONDS = 60
+
+# Stopped ones too, for their logs.
+daemons = []
+
+
+class CommandError(Exception):
+    """The command ran and failed. The message is what it said."""
+
+
+def run(*command, stdin=b"", env=None):
+    """Returns the standard output as text."""
+    return run_binary(*command, stdin=stdin, env=env).decode()
+
+
+def run_binary(*command, stdin=b"", env=None):
+    result = subprocess.run(
+        _announce(command),
+        input=stdin,
+        env=os.environ | (env or {}),
+        capture_output=True,
+        timeout=DEADLINE_SECONDS,
+        check=False,
+    )
+    if result.returncode != 0:
+        said = (result.stderr or result.stdout).decode(errors="replace").strip()
+        raise CommandError(f"{command[0]} exited with {result.returncode}: {said}")
+    return result.stdout
+
+
+def succeeds(action, *arguments):
+    try:
+        action(*arguments)
+    except CommandError:
+        return False
+    return True
+
+
+class Daemon:
+    """A background process that is ready once constructed. A failing test prints its log."""
+
+    def __init__(self, name, command, *, ready, env=None):
+        self.name = name
+        self._log = sandbox.new_directory("log") / name
+        self._log.touch()
+        # Squid opens its standard output anew after it has given up root.
+        self._log.chmod(0o666)
+        with self._log.open("ab") as log:
+            self._process = subprocess.Popen(
+                _announce(command),
+                env=os.environ | (env or {}),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+        daemons.append(self)
+        try:
+            self.wait_until(ready, "be ready")
+        except BaseException:
+            self.stop()
+            raise
+
+    def log(self):
+        return self._log.read_text(errors="replace")
+
+    def stop(self):
+        """Sends SIGTERM, then SIGKILL at the deadline. Returns the exit status."""
+        self._process.terminate()
+        try:
+            return self._process.wait(DEADLINE_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            return self._process.wait()
+
+    def wait_until(self, condition, what):
+        deadline = time.monotonic() + DEADLINE_SECONDS
+        while not condition():
+            if self._process.poll() is not None:
+                raise RuntimeError(f"{self.name} exited with {self._process.returncode}")
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"waited {DEADLINE_SECONDS} s for {self.name} to {what}")
+            time.sleep(0.02)
+
+
+def _announce(command):
+    words = [str(word) for word in command]
+    if not shutil.which(words[0]):
+        raise FileNotFoundError(f"{words[0]} is missing; install what tests/e2e/packages.txt lists")
+    print("$", shlex.join(words))
+    return words

@@ -1,0 +1,77 @@
+"""A Bearer token service that, like Docker Hub's, answers everyone and grants only what exists."""
+
+import base64
+import json
+import ssl
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, urlsplit
+
+from harness import network
+from harness.process import run_binary
+
+SERVICE = "registry.docker.io"
+
+
+class TokenService:
+    def __init__(self, host, authority):
+        self.host = host
+        self.public_repositories = set()
+        self._cert, self._key = authority.issue(host)
+
+    def __enter__(self):
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(self._cert, self._key)
+        address = network.add_host(self.host, network.INTERNET)
+        self._server = ThreadingHTTPServer((address, 443), _Handler)
+        # Handshakes happen on each connection's thread, so that a silent peer blocks no other.
+        self._server.socket = context.wrap_socket(
+            self._server.socket, server_side=True, do_handshake_on_connect=False
+        )
+        self._server.tokens = self
+        threading.Thread(target=self._server.serve_forever, daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self._server.shutdown()
+        self._server.server_close()
+
+    def registry_settings(self):
+        """The `auth.token` section of a docker-registry that accepts these tokens."""
+        return {
+            "realm": f"https://{self.host}/token",
+            "service": SERVICE,
+            "issuer": self.host,
+            "rootcertbundle": str(self._cert),
+        }
+
+    def sign(self, repositories, actions):
+        cert = base64.b64encode(ssl.PEM_cert_to_DER_cert(self._cert.read_text())).decode()
+        header = {"typ": "JWT", "alg": "RS256", "x5c": [cert]}
+        claims = {
+            "iss": self.host,
+            "aud": SERVICE,
+            "exp": int(time.time()) + 300,
+            "access": [{"type": "repository", "name": r, "actions": actions} for r in repositories],
+        }
+        body = b".".join(_base64url(json.dumps(part).encode()) for part in (header, claims))
+        signature = run_binary("openssl", "dgst", "-sha256", "-sign", self._key, stdin=body)
+        return (body + b"." + _base64url(signature)).decode()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        tokens = self.server.tokens
+        scopes = parse_qs(urlsplit(self.path).query).get("scope", [])
+        granted = [r for r in tokens.public_repositories if f"repository:{r}:pull" in scopes]
+        body = json.dumps({"token": tokens.sign(granted, ["pull"]), "expires_in": 300}).encode()
+        self.send_response(200)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+
+def _base64url(data):
+    return base64.urlsafe_b64encode(data).rstrip(b"=")
