@@ -1,0 +1,1 @@
+"""The comparison benchmark: `rows` puts `load` on `servers` inside a `lab`."""

@@ -1,0 +1,1 @@
+"""Clients. Each raises `Fault` unless every reply was right."""

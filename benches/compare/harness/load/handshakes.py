@@ -1,0 +1,32 @@
+"""A full TLS handshake for every request. h2load resumes when it reconnects."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from ..content import Item
+from ..fault import Fault
+from .base import Load
+from .client import Client, Endpoint
+
+
+@dataclass
+class Handshakes(Load):
+    item: Item
+    connections: int
+
+    def run(self, endpoint: Endpoint, count: int) -> None:
+        share = count // self.connections
+        with ThreadPoolExecutor(self.connections) as pool:
+            lanes = [
+                pool.submit(self._visit, endpoint, share)
+                for _ in range(self.connections)
+            ]
+        for lane in lanes:
+            lane.result()
+
+    def _visit(self, endpoint: Endpoint, times: int) -> None:
+        for _ in range(times):
+            with Client(endpoint) as client:
+                if client.resumed():
+                    raise Fault("a TLS session was resumed")
+                client.get(self.item)

@@ -1,0 +1,32 @@
+"""The rows of the table, in order."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..lab import Lab
+from ..results import Measure
+from . import cold, latency, memory, scale, warm
+
+
+@dataclass(frozen=True)
+class Row:
+    run: Callable[[Lab], list[Measure]]
+    # By default. Slow rows whose figures hardly vary get fewer.
+    rounds: int
+    on_request: bool = False
+
+
+ROWS = {
+    "blob": Row(warm.blob, 5),
+    "manifest": Row(warm.manifest, 5),
+    "http2": Row(warm.http2, 5),
+    "plain": Row(warm.plain, 5),
+    "handshake": Row(warm.handshake, 5),
+    "cold": Row(cold.large_blob, 3),
+    "herd": Row(cold.herd, 1),
+    "capped": Row(cold.capped, 2),
+    "memory": Row(memory.footprint, 1),
+    "memory-peers": Row(memory.footprint_with_peers, 1, on_request=True),
+    "scale": Row(scale.many_blobs, 3),
+    "p99": Row(latency.under_disk_load, 3),
+}

@@ -1,0 +1,95 @@
+"""Cache hits, judged by the server's CPU time."""
+
+from ..content import Item
+from ..lab import Lab
+from ..load.h2load import H2load
+from ..load.handshakes import Handshakes
+from ..results import Goal, Measure
+from ..servers.lineup import warmed
+from ..units import KIB, MIB
+from .cost import Entry, same_load, sample
+
+_BLOB_MIB = 64
+_BLOB_CONNECTIONS = 8
+
+
+def blob(lab: Lab) -> list[Measure]:
+    """A warm 64 MiB blob over TLS, 8 connections."""
+    measure = Measure(
+        "Warm 64 MiB blob over TLS",
+        "MiB per CPU second",
+        must=[Goal("≥", 1.3, "nginx"), Goal("≥", 1.15, "docker-registry")],
+        aim=[Goal("≥", 1.8, "nginx")],
+    )
+    return _blob(lab, measure, tls=True)
+
+
+def manifest(lab: Lab) -> list[Measure]:
+    """A warm manifest by tag over TLS, 64 connections."""
+    measure = Measure(
+        "Warm manifest by tag over TLS",
+        "requests per CPU second",
+        must=[Goal("≥", 1.3, "nginx"), Goal("≥", 20, "docker-registry")],
+        aim=[Goal("≥", 2, "nginx")],
+    )
+    item = typical_manifest(lab)
+    with warmed(lab, [item]) as servers:
+        sample(lab, measure, same_load(servers, H2load([item], connections=64)))
+    return [measure]
+
+
+def http2(lab: Lab) -> list[Measure]:
+    """The same blob over HTTP/2, beside pullthru's own HTTP/1.1."""
+    baseline = "pullthru, HTTP/1.1"
+    measure = Measure(
+        "Warm 64 MiB blob over HTTP/2",
+        "MiB per CPU second",
+        must=[Goal("≥", 0.7, baseline)],
+        aim=[Goal("≥", 0.9, baseline)],
+    )
+    item = lab.content.blob(_BLOB_MIB * MIB)
+    with warmed(lab, [item]) as servers:
+        entries = [Entry(baseline, servers[0], H2load([item], _BLOB_CONNECTIONS))]
+        entries += same_load(servers, H2load([item], _BLOB_CONNECTIONS, http2=True))
+        sample(lab, measure, entries, _BLOB_MIB)
+    return [measure]
+
+
+def plain(lab: Lab) -> list[Measure]:
+    """The same blob without TLS, where nginx uses sendfile."""
+    measure = Measure(
+        "Warm 64 MiB blob over plain HTTP",
+        "MiB per CPU second",
+        must=[Goal("≥", 1.3, "docker-registry")],
+        aim=[Goal("≥", 1, "nginx")],
+    )
+    return _blob(lab, measure, tls=False)
+
+
+def handshake(lab: Lab) -> list[Measure]:
+    """A new connection, a full TLS handshake and a 1 KiB blob, 16 at a time."""
+    measure = Measure(
+        "New connection with a full TLS handshake",
+        "connections per CPU second",
+        must=[Goal("≥", 1, "nginx")],
+        aim=[Goal("≥", 1.5, "nginx")],
+    )
+    # Not a tag, which docker-registry would look up in the upstream each time.
+    item = lab.content.blob(KIB)
+    with warmed(lab, [item]) as servers:
+        load = Handshakes(item, connections=16)
+        sample(lab, measure, same_load(servers, load))
+    return [measure]
+
+
+def typical_manifest(lab: Lab) -> Item:
+    """Six layers make it about 1.2 kB."""
+    return lab.content.image("latest", [KIB] * 6).manifest
+
+
+def _blob(lab: Lab, measure: Measure, *, tls: bool) -> list[Measure]:
+    item = lab.content.blob(_BLOB_MIB * MIB)
+    with warmed(lab, [item], tls=tls) as servers:
+        entries = same_load(servers, H2load([item], _BLOB_CONNECTIONS))
+        sample(lab, measure, entries, _BLOB_MIB)
+    return [measure]
