@@ -1,0 +1,29 @@
+//! The registry protocol's values, as types that cannot be invalid.
+
+mod digest;
+mod manifest;
+mod name;
+mod range;
+mod reference;
+
+pub use digest::{Algorithm, Digest, Hasher};
+pub use manifest::{ACCEPTED_TYPES, Descriptor, MAX_MANIFEST_SIZE, Manifest, OCI_INDEX};
+pub use name::{Name, Registry, Repository};
+pub use range::{ByteRange, ContentRange};
+pub use reference::{Reference, Tag};
+
+/// Text that is not the kind of value it was given as.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{text:?} is not a valid {kind}: {expected}")]
+pub struct Invalid {
+    kind: &'static str,
+    text: String,
+    expected: &'static str,
+}
+
+impl Invalid {
+    fn new(kind: &'static str, text: &str, expected: &'static str) -> Self {
+        let text = crate::text::excerpt(text, 160);
+        Self { kind, text, expected }
+    }
+}

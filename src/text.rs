@@ -1,0 +1,88 @@
+//! Text as people save it, and text that is safe to show them.
+
+use std::{fs::File, io, io::Read, path::Path};
+
+const MAX_FILE_SIZE: u64 = 256 << 20;
+
+/// Implements `Debug`, `Serialize` and `Deserialize` through `Display` and `FromStr`.
+macro_rules! as_text {
+    ($($name:ty),+) => {$(
+        impl std::fmt::Debug for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                std::fmt::Display::fmt(self, f)
+            }
+        }
+
+        impl serde::Serialize for $name {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.collect_str(self)
+            }
+        }
+
+        impl<'de> serde::Deserialize<'de> for $name {
+            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                let text = <String as serde::Deserialize>::deserialize(deserializer)?;
+                text.parse().map_err(serde::de::Error::custom)
+            }
+        }
+    )+};
+}
+pub(crate) use as_text;
+
+pub fn read(path: &Path) -> io::Result<String> {
+    decode(&read_bytes(File::open(path)?)?)
+}
+
+/// Reads to the end, unless that is far beyond any file that a person would mean.
+pub fn read_bytes(source: impl Read) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    source.take(MAX_FILE_SIZE + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > MAX_FILE_SIZE {
+        return Err(io::Error::other("it is larger than 256 MiB"));
+    }
+    Ok(bytes)
+}
+
+/// Decodes UTF-8 or UTF-16 (which PowerShell writes), drops byte order marks and unifies line ends.
+pub fn decode(bytes: &[u8]) -> io::Result<String> {
+    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
+        let units = bytes.as_chunks().0.iter().copied().map(unit);
+        char::decode_utf16(units).collect::<Result<String, _>>().map_err(|_| io::Error::other("it is not valid UTF-16"))
+    };
+    let text = match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
+        _ => str::from_utf8(bytes).map(str::to_owned).map_err(|error| {
+            let line = line_at(bytes, error.valid_up_to());
+            io::Error::other(format!("line {line} is not UTF-8; save the file as UTF-8"))
+        })?,
+    };
+    // Marks also turn up in the middle, where files were concatenated.
+    Ok(text.replace('\u{feff}', "").replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+/// The line, counted from 1, that holds the byte at `offset`.
+pub fn line_at(text: &[u8], offset: usize) -> usize {
+    1 + text.iter().take(offset).filter(|&&byte| byte == b'\n').count()
+}
+
+/// The start of text from outside, on one line and free of control characters.
+pub fn excerpt(text: &str, max_chars: usize) -> String {
+    let mut chars = text.chars().map(|c| if c.is_control() { ' ' } else { c });
+    let mut excerpt: String = chars.by_ref().take(max_chars).collect();
+    excerpt.extend(chars.next().map(|_| '…'));
+    excerpt
+}
+
+/// The innermost cause, which is where libraries keep the useful words.
+pub fn root_cause(mut error: &(dyn std::error::Error + 'static)) -> String {
+    while let Some(source) = error.source() {
+        error = source;
+    }
+    error.to_string()
+}
+
+/// A size for people, such as `1.5 GiB`.
+pub fn size(bytes: u64) -> String {
+    bytesize::ByteSize(bytes).display().iec().to_string()
+}
