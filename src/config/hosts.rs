@@ -1,0 +1,117 @@
+use std::{net::IpAddr, str::FromStr};
+
+use ipnet::IpNet;
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
+
+/// Hosts in `NO_PROXY` syntax.
+#[derive(Clone, Default)]
+pub struct HostList {
+    entries: Vec<Entry>,
+    /// Entries that match nothing. The variable is shared with other programs, so there they are no error.
+    pub unusable: Vec<String>,
+}
+
+#[derive(Clone)]
+struct Entry {
+    text: String,
+    hosts: Hosts,
+    port: Option<u16>,
+}
+
+#[derive(Clone)]
+enum Hosts {
+    All,
+    Network(IpNet),
+    Domain(String),
+}
+
+impl HostList {
+    pub fn parse(text: &str) -> Self {
+        let mut list = Self::default();
+        let is_separator = |c: char| c.is_whitespace() || matches!(c, ',' | ';' | '"' | '\'');
+        for word in text.split(is_separator).filter(|word| !word.is_empty()) {
+            match Entry::parse(word) {
+                Some(entry) => list.entries.push(entry),
+                None => list.unusable.push(word.to_owned()),
+            }
+        }
+        list
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    /// The first entry that matches. Networks match only a host that is written as an address.
+    pub fn find(&self, host: &str, port: u16) -> Option<&str> {
+        let host = host.trim_matches(['[', ']']).trim_end_matches('.').to_ascii_lowercase();
+        let address = IpAddr::from_str(&host).ok().map(|address| address.to_canonical());
+        let matches = |entry: &&Entry| {
+            entry.port.is_none_or(|only| only == port)
+                && match (&entry.hosts, address) {
+                    (Hosts::All, _) => true,
+                    (Hosts::Network(network), Some(address)) => network.contains(&address),
+                    (Hosts::Domain(domain), None) => {
+                        host.strip_suffix(domain).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+                    }
+                    _ => false,
+                }
+        };
+        self.entries.iter().find(matches).map(|entry| entry.text.as_str())
+    }
+}
+
+impl Entry {
+    fn parse(text: &str) -> Option<Self> {
+        let (hosts, port) = match Hosts::parse(text) {
+            Some(hosts) => (hosts, None),
+            None => {
+                let (hosts, port) = text.rsplit_once(':')?;
+                (Hosts::parse(hosts)?, Some(port.parse().ok()?))
+            }
+        };
+        Some(Self { text: text.to_owned(), hosts, port })
+    }
+}
+
+impl Hosts {
+    fn parse(text: &str) -> Option<Self> {
+        let bare = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
+        if text == "*" {
+            return Some(Self::All);
+        }
+        if let Ok(network) = bare.parse().or_else(|_| IpAddr::from_str(bare).map(|ip| ip.to_canonical().into())) {
+            return Some(Self::Network(network));
+        }
+        let domain = text.strip_prefix("*.").unwrap_or(text).trim_matches('.');
+        let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+        (!domain.is_empty() && domain.bytes().all(is_allowed)).then(|| Self::Domain(domain.to_ascii_lowercase()))
+    }
+}
+
+impl Serialize for HostList {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.entries.iter().map(|entry| &entry.text))
+    }
+}
+
+impl<'de> Deserialize<'de> for HostList {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        #[derive(Deserialize)]
+        #[serde(untagged, expecting = "expected a list of hosts, or one comma-separated string")]
+        enum Form {
+            Text(String),
+            List(Vec<String>),
+        }
+        let list = match Form::deserialize(deserializer)? {
+            Form::Text(text) => Self::parse(&text),
+            Form::List(words) => Self::parse(&words.join(",")),
+        };
+        match list.unusable.first() {
+            Some(word) => {
+                Err(D::Error::custom(format!("{word:?} is not a domain, address or CIDR with an optional port")))
+            }
+            None => Ok(list),
+        }
+    }
+}

@@ -1,0 +1,225 @@
+//! The file, the environment and the flags, parsed once into checked types.
+
+mod hosts;
+mod layers;
+mod patterns;
+mod proxy;
+mod values;
+
+use std::{collections::BTreeMap, time::Duration};
+
+pub use hosts::HostList;
+pub use layers::{Environment, Sources};
+pub use patterns::Patterns;
+pub use proxy::{Proxy, ProxyChoice, ProxyKind};
+use serde::{Deserialize, Serialize};
+pub use values::{Address, BaseUrl, FilePath, Optional, ServerName, Size, Span};
+
+use crate::oci::Registry;
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub data_dir: FilePath,
+    pub listen: Listen,
+    pub tls: Tls,
+    pub egress: Egress,
+    pub cache: Cache,
+    pub routing: Routing,
+    pub intercept: Intercept,
+    pub access: Access,
+    pub limits: Limits,
+    pub log: Log,
+    /// After loading, exactly the enabled upstreams.
+    pub upstreams: BTreeMap<Registry, Upstream>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Listen {
+    pub https: Optional<Address>,
+    pub http: Optional<Address>,
+    pub intercept: Optional<Address>,
+    pub admin: Optional<Address>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Tls {
+    pub names: Vec<ServerName>,
+    pub cert: Optional<FilePath>,
+    pub key: Optional<FilePath>,
+    pub ca_cert: Optional<FilePath>,
+    pub ca_key: Optional<FilePath>,
+    pub name_constraints: bool,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Egress {
+    pub proxy: Optional<ProxyChoice>,
+    /// For `http://` hosts. Defaults to `proxy` when that is set here, else to `HTTP_PROXY`.
+    pub http_proxy: Optional<ProxyChoice>,
+    pub no_proxy: HostList,
+    pub ca_files: Vec<FilePath>,
+    pub stall_timeout: Span,
+    pub connections_per_blob: usize,
+    /// The key or variable that each proxy setting came from, for explaining a route.
+    #[serde(skip)]
+    pub origins: Origins,
+}
+
+#[derive(Clone)]
+pub struct Origins {
+    pub proxy: &'static str,
+    pub http_proxy: &'static str,
+    pub no_proxy: &'static str,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Cache {
+    pub max_size: Size,
+    pub tag_ttl: Span,
+    pub read_ahead: bool,
+    pub offline: bool,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Routing {
+    pub search: Vec<Registry>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Intercept {
+    pub tunnel: HostList,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Access {
+    pub credentials_file: Optional<FilePath>,
+    pub share: Patterns,
+    pub allow: Patterns,
+    pub deny: Patterns,
+    pub htpasswd: Optional<FilePath>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    pub connections: usize,
+    pub downloads: usize,
+    pub handshake_timeout: Span,
+    pub idle_timeout: Span,
+    pub stuck_timeout: Span,
+    pub shutdown_grace: Span,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Log {
+    pub format: LogFormat,
+    pub level: LogLevel,
+    pub access: bool,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogLevel {
+    Error,
+    Warn,
+    Info,
+    Debug,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Upstream {
+    pub enabled: bool,
+    /// Always set after loading.
+    pub url: Optional<BaseUrl>,
+    pub proxy: Optional<ProxyChoice>,
+    pub client_credentials: bool,
+}
+
+impl Default for Listen {
+    fn default() -> Self {
+        Self {
+            https: Optional(Some(Address(([0, 0, 0, 0], 5000).into()))),
+            http: Optional(None),
+            intercept: Optional(None),
+            admin: Optional(Some(Address(([127, 0, 0, 1], 5001).into()))),
+        }
+    }
+}
+
+impl Default for Egress {
+    fn default() -> Self {
+        Self {
+            proxy: Optional(None),
+            http_proxy: Optional(None),
+            no_proxy: HostList::default(),
+            ca_files: Vec::new(),
+            stall_timeout: seconds(60),
+            connections_per_blob: 4,
+            origins: Origins::default(),
+        }
+    }
+}
+
+impl Default for Origins {
+    fn default() -> Self {
+        Self { proxy: "egress.proxy", http_proxy: "egress.http_proxy", no_proxy: "egress.no_proxy" }
+    }
+}
+
+impl Default for Cache {
+    fn default() -> Self {
+        Self { max_size: Size(100 << 30), tag_ttl: seconds(60), read_ahead: true, offline: false }
+    }
+}
+
+impl Default for Routing {
+    fn default() -> Self {
+        Self { search: vec![Registry::hub()] }
+    }
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            connections: 16_384,
+            downloads: 1024,
+            handshake_timeout: seconds(10),
+            idle_timeout: seconds(120),
+            stuck_timeout: seconds(300),
+            shutdown_grace: seconds(25),
+        }
+    }
+}
+
+impl Default for Log {
+    fn default() -> Self {
+        Self { format: LogFormat::Text, level: LogLevel::Info, access: true }
+    }
+}
+
+impl Default for Upstream {
+    fn default() -> Self {
+        Self { enabled: true, url: Optional(None), proxy: Optional(None), client_credentials: false }
+    }
+}
+
+fn seconds(count: u64) -> Span {
+    Span(Duration::from_secs(count))
+}

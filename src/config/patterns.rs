@@ -1,0 +1,65 @@
+use regex_lite::Regex;
+use serde::{Deserialize, Serialize};
+
+use crate::oci::{Registry, Repository};
+
+/// Patterns over canonical repository names: `*` within a component, `**` across them.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(try_from = "Vec<String>", into = "Vec<String>")]
+pub struct Patterns {
+    texts: Vec<String>,
+    any: Option<Regex>,
+}
+
+impl Patterns {
+    pub fn is_empty(&self) -> bool {
+        self.texts.is_empty()
+    }
+
+    pub fn matches(&self, repository: &Repository) -> bool {
+        self.any.as_ref().is_some_and(|any| any.is_match(&repository.to_string()))
+    }
+}
+
+impl TryFrom<Vec<String>> for Patterns {
+    type Error = String;
+
+    fn try_from(texts: Vec<String>) -> Result<Self, String> {
+        let texts = texts.iter().map(|text| canonical(text.trim())).collect::<Result<Vec<_>, _>>()?;
+        // Not a glob library's job: there, `**` crosses components only when it is a whole one.
+        let choices: Vec<_> =
+            texts.iter().map(|text| regex_lite::escape(text).replace(r"\*\*", ".*").replace(r"\*", "[^/]*")).collect();
+        let any = (!texts.is_empty()).then(|| Regex::new(&format!("^(?:{})$", choices.join("|"))));
+        Ok(Self { any: any.transpose().map_err(|error| error.to_string())?, texts })
+    }
+}
+
+impl From<Patterns> for Vec<String> {
+    fn from(patterns: Patterns) -> Self {
+        patterns.texts
+    }
+}
+
+/// Spells a pattern as names are spelled, and refuses one that could never match:
+/// a `deny` that silently does nothing is worse than none.
+fn canonical(text: &str) -> Result<String, String> {
+    let invalid = || {
+        format!(
+            "{text:?} can match no repository; write the registry and no tag, as in docker.io/library/* or quay.io/acme/**"
+        )
+    };
+    let Some((host, path)) = text.split_once('/') else {
+        return if text.contains("**") { Ok(text.to_ascii_lowercase()) } else { Err(invalid()) };
+    };
+    let is_allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || b"._-*".contains(&byte);
+    if !path.split('/').all(|component| !component.is_empty() && component.bytes().all(is_allowed)) {
+        return Err(invalid());
+    }
+    if host.contains('*') {
+        return Ok(format!("{}/{path}", host.to_ascii_lowercase()));
+    }
+    Registry::split_prefix(text).ok_or_else(invalid)?;
+    let registry: Registry = host.parse().map_err(|_| invalid())?;
+    let is_official = registry.is_hub() && !path.contains('/') && !path.contains("**");
+    Ok(format!("{registry}/{}{path}", if is_official { "library/" } else { "" }))
+}

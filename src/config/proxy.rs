@@ -1,0 +1,93 @@
+use std::{fmt, str::FromStr};
+
+use percent_encoding::percent_decode_str;
+use url::Url;
+
+/// A proxy, or the explicit choice of none.
+#[derive(Clone)]
+pub enum ProxyChoice {
+    Direct,
+    Through(Proxy),
+}
+
+/// A proxy's address and login. Its `Display` leaves the login out.
+#[derive(Clone)]
+pub struct Proxy {
+    pub kind: ProxyKind,
+    /// Without brackets.
+    pub host: String,
+    pub port: u16,
+    pub login: Option<(String, String)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ProxyKind {
+    Http,
+    Https,
+    /// Names are always resolved by the proxy, since networks that need one rarely have public DNS.
+    Socks5,
+}
+
+impl FromStr for ProxyChoice {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        // Quotes are kept as part of the value by `docker run --env-file`.
+        match text.trim().trim_matches(['"', '\'']) {
+            text if text.eq_ignore_ascii_case("direct") => Ok(Self::Direct),
+            text => text.parse().map(Self::Through),
+        }
+    }
+}
+
+impl FromStr for Proxy {
+    type Err = &'static str;
+
+    /// The text stays out of the errors, because it may hold a password.
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        const MALFORMED: &str = "expected a proxy such as http://user:password@proxy.example:3128";
+        let (scheme, rest) = text.split_once("://").unwrap_or(("http", text));
+        let (kind, default_port) = match scheme.to_ascii_lowercase().as_str() {
+            "http" => (ProxyKind::Http, 80),
+            "https" => (ProxyKind::Https, 443),
+            "socks5" | "socks5h" => (ProxyKind::Socks5, 1080),
+            _ => return Err("a proxy's scheme must be http, https, socks5 or socks5h"),
+        };
+        // Split by hand, so that `CORP\ada:p@ss/#` works without escapes.
+        let (login, address) = rest.rsplit_once('@').map_or((None, rest), |(login, address)| (Some(login), address));
+        let address = address.trim_end_matches('/');
+        let url = Url::parse(&format!("proxy://{address}")).map_err(|_| MALFORMED)?;
+        let host = url.host_str().ok_or(MALFORMED)?.trim_matches(['[', ']']).to_ascii_lowercase();
+        let is_host = rustls::pki_types::ServerName::try_from(host.as_str()).is_ok();
+        if !is_host || address.contains(['/', '?', '#']) || url.port() == Some(0) {
+            return Err(MALFORMED);
+        }
+        let login = login.filter(|login| !login.is_empty()).map(|login| {
+            let (user, password) = login.split_once(':').unwrap_or((login, ""));
+            let decode = |part| percent_decode_str(part).decode_utf8().map_or_else(|_| part.into(), String::from);
+            (decode(user), decode(password))
+        });
+        Ok(Self { kind, host, port: url.port().unwrap_or(default_port), login })
+    }
+}
+
+impl fmt::Display for Proxy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { host, port, .. } = self;
+        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
+    }
+}
+
+impl fmt::Display for ProxyChoice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self::Through(proxy) = self else { return f.write_str("direct") };
+        let scheme = match proxy.kind {
+            ProxyKind::Http => "http",
+            ProxyKind::Https => "https",
+            ProxyKind::Socks5 => "socks5",
+        };
+        // Some proxies take a token as the user name, so that is masked too.
+        let login = if proxy.login.is_some() { "***:***@" } else { "" };
+        write!(f, "{scheme}://{login}{proxy}")
+    }
+}

@@ -1,0 +1,38 @@
+//! Logs on stderr that never make a request wait.
+
+mod sink;
+
+use std::io::IsTerminal;
+
+pub use sink::flush;
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::{Layer, filter::Targets, fmt, layer::SubscriberExt, util::SubscriberInitExt};
+
+use crate::config::{Log, LogFormat, LogLevel};
+
+/// The target of the one line that each request leaves.
+pub const ACCESS: &str = "access";
+
+pub fn init(settings: &Log) {
+    let level = match settings.level {
+        LogLevel::Error => LevelFilter::ERROR,
+        LogLevel::Warn => LevelFilter::WARN,
+        LogLevel::Info => LevelFilter::INFO,
+        LogLevel::Debug => LevelFilter::DEBUG,
+    };
+    // Libraries stay silent: their debug output holds signed links and headers.
+    let targets = Targets::new()
+        .with_target(env!("CARGO_CRATE_NAME"), level)
+        .with_target(ACCESS, if settings.access { level } else { LevelFilter::OFF });
+    let lines = fmt::layer().with_writer(sink::start()).with_target(false);
+    let lines = match settings.format {
+        LogFormat::Text => lines.with_ansi(wants_colour(&std::io::stderr())).boxed(),
+        LogFormat::Json => lines.json().flatten_event(true).boxed(),
+    };
+    tracing_subscriber::registry().with(targets).with(lines).init();
+    std::panic::set_hook(Box::new(|panic| tracing::error!("{panic}")));
+}
+
+pub fn wants_colour(stream: &impl IsTerminal) -> bool {
+    stream.is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
+}

@@ -1,0 +1,116 @@
+//! Prometheus metrics. Labels take values from the configuration or from fixed sets only.
+
+use std::sync::LazyLock;
+
+use prometheus::{
+    HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder,
+    core::Collector,
+};
+
+pub static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
+
+const DURATION_BUCKETS: [f64; 12] = [0.001, 0.005, 0.025, 0.1, 0.25, 1., 2.5, 10., 25., 60., 300., 1800.];
+
+pub struct Metrics {
+    pub requests: IntCounterVec,
+    pub request_duration: HistogramVec,
+    pub served_bytes: IntCounterVec,
+    pub connections: IntGauge,
+    pub refused_connections: IntCounter,
+    pub upstream_requests: IntCounterVec,
+    pub upstream_bytes: IntCounterVec,
+    pub upstream_errors: IntCounterVec,
+    pub upstream_up: IntGaugeVec,
+    pub ratelimit_remaining: IntGaugeVec,
+    pub downloads: IntGauge,
+    pub uncached_blobs: IntCounter,
+    pub cache_size: IntGauge,
+    pub cache_max_size: IntGauge,
+    pub cache_blobs: IntGauge,
+    pub evictions: IntCounter,
+    pub certificate_expiry: IntGaugeVec,
+    pub dropped_log_lines: IntCounter,
+    registry: Registry,
+}
+
+impl Metrics {
+    pub fn render(&self) -> String {
+        TextEncoder::new().encode_to_string(&self.registry.gather()).unwrap_or_default()
+    }
+
+    fn new() -> Self {
+        let new = Factory(Registry::new());
+        Self {
+            requests: new.counters("requests_total", "Registry API requests.", &["kind", "status", "cache"]),
+            request_duration: new.durations("request_duration_seconds", "Time until a reply's last byte.", &["kind"]),
+            served_bytes: new.counters("served_bytes_total", "Body bytes sent to clients.", &["cache"]),
+            connections: new.gauge("connections", "Open client connections."),
+            refused_connections: new.counter("refused_connections_total", "Connections beyond limits.connections."),
+            upstream_requests: new.counters("upstream_requests_total", "Requests sent for an upstream.", &["upstream"]),
+            upstream_bytes: new.counters(
+                "upstream_bytes_total",
+                "Body bytes received from an upstream.",
+                &["upstream"],
+            ),
+            upstream_errors: new.counters(
+                "upstream_errors_total",
+                "Failures, by the hop that failed.",
+                &["upstream", "hop"],
+            ),
+            upstream_up: new.gauges("upstream_up", "Whether the last exchange with an upstream worked.", &["upstream"]),
+            ratelimit_remaining: new.gauges(
+                "upstream_ratelimit_remaining",
+                "Pulls left in an upstream's quota.",
+                &["upstream"],
+            ),
+            downloads: new.gauge("downloads", "Blobs being downloaded."),
+            uncached_blobs: new.counter("uncached_blobs_total", "Blobs that the cap or the disk had no room for."),
+            cache_size: new.gauge("cache_size_bytes", "Space taken by stored and partial blobs."),
+            cache_max_size: new.gauge("cache_max_size_bytes", "The value of cache.max_size."),
+            cache_blobs: new.gauge("cache_blobs", "Stored blobs and manifests."),
+            evictions: new.counter("evictions_total", "Blobs removed to make room."),
+            certificate_expiry: new.gauges(
+                "certificate_expiry_timestamp_seconds",
+                "When a certificate expires.",
+                &["certificate"],
+            ),
+            dropped_log_lines: new.counter("dropped_log_lines_total", "Log lines dropped because stderr was slow."),
+            registry: new.0,
+        }
+    }
+}
+
+struct Factory(Registry);
+
+impl Factory {
+    fn counter(&self, name: &str, help: &str) -> IntCounter {
+        self.register(IntCounter::with_opts(opts(name, help)))
+    }
+
+    fn counters(&self, name: &str, help: &str, labels: &[&str]) -> IntCounterVec {
+        self.register(IntCounterVec::new(opts(name, help), labels))
+    }
+
+    fn gauge(&self, name: &str, help: &str) -> IntGauge {
+        self.register(IntGauge::with_opts(opts(name, help)))
+    }
+
+    fn gauges(&self, name: &str, help: &str, labels: &[&str]) -> IntGaugeVec {
+        self.register(IntGaugeVec::new(opts(name, help), labels))
+    }
+
+    fn durations(&self, name: &str, help: &str, labels: &[&str]) -> HistogramVec {
+        let opts = HistogramOpts::from(opts(name, help)).buckets(DURATION_BUCKETS.to_vec());
+        self.register(HistogramVec::new(opts, labels))
+    }
+
+    fn register<M: Collector + Clone + 'static>(&self, metric: prometheus::Result<M>) -> M {
+        let metric = metric.expect("metric names are valid");
+        self.0.register(Box::new(metric.clone())).expect("metric names are unique");
+        metric
+    }
+}
+
+fn opts(name: &str, help: &str) -> Opts {
+    Opts::new(name, help).namespace("pullthru")
+}
