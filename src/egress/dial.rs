@@ -1,0 +1,197 @@
+//! Opens one connection, hop by hop.
+
+use std::{
+    io,
+    net::{SocketAddr, ToSocketAddrs},
+    sync::Arc,
+    time::Duration,
+};
+
+use futures_util::{StreamExt, stream::FuturesUnordered};
+use rustls::{ClientConfig, pki_types::ServerName};
+use socket2::{SockRef, TcpKeepalive};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpStream,
+    sync::Semaphore,
+    time::{sleep, timeout},
+};
+use tokio_rustls::TlsConnector;
+
+use super::{Error, Hop, Route, Router, Target, tunnel};
+use crate::{
+    config::ProxyKind,
+    task::blocking,
+    tls::{Rejection, Summary},
+};
+
+/// Shorter than any request's patience, so that the error names the hop.
+const HOP_TIMEOUT: Duration = Duration::from_secs(9);
+/// How long one address has before the next is tried beside it (RFC 8305).
+const HEAD_START: Duration = Duration::from_millis(250);
+const KEEPALIVE: Duration = Duration::from_secs(15);
+
+pub trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
+
+pub type Connection = Box<dyn Io>;
+
+#[derive(Clone)]
+pub struct Dialer {
+    pub router: Router,
+    tls: TlsConnector,
+}
+
+/// A hop that worked, for those who want to watch.
+pub enum Step {
+    Resolved { name: String, addresses: Vec<SocketAddr> },
+    Connected(SocketAddr),
+    Tunnelled,
+    Secured { name: String, chain: Vec<rustls::pki_types::CertificateDer<'static>>, leaf: Option<Summary> },
+}
+
+/// One connection in the making.
+struct Attempt<'a> {
+    target: &'a Target,
+    route: Route,
+    tls: &'a TlsConnector,
+    watch: &'a mut (dyn FnMut(Step) + Send),
+}
+
+impl Dialer {
+    pub fn new(router: Router, tls: Arc<ClientConfig>) -> Self {
+        Self { router, tls: tls.into() }
+    }
+
+    /// A connection that is ready for HTTP requests to `target`.
+    pub async fn connect(&self, target: &Target, watch: &mut (dyn FnMut(Step) + Send)) -> Result<Connection, Error> {
+        let mut attempt = Attempt { target, route: self.router.route(target), tls: &self.tls, watch };
+        let stream = attempt.reach().await?;
+        if target.tls { attempt.secure(stream, &target.host).await } else { Ok(stream) }
+    }
+
+    /// The bare bytes to and from a TLS server, for a client that does its own handshake.
+    pub async fn tunnel(&self, target: &Target) -> Result<Connection, Error> {
+        Attempt { target, route: self.router.route(target), tls: &self.tls, watch: &mut drop }.reach().await
+    }
+
+    /// An error about `target` that says how it is reached.
+    pub fn error(&self, target: &Target, hop: Hop, cause: impl Into<String>) -> Error {
+        failure(target, &self.router.route(target), hop, cause.into())
+    }
+}
+
+impl Attempt<'_> {
+    async fn reach(&mut self) -> Result<Connection, Error> {
+        let Some(proxy) = self.route.proxy.clone() else {
+            return self.tcp(&self.target.host, self.target.port).await;
+        };
+        let mut stream = self.tcp(&proxy.host, proxy.port).await?;
+        if proxy.kind == ProxyKind::Https {
+            stream = self.secure(stream, &proxy.host).await?;
+        }
+        if self.route.forwarder(self.target).is_some() {
+            return Ok(stream);
+        }
+        let opened = self.in_time(Hop::Proxy, &proxy.host, tunnel::open(stream, &proxy, self.target)).await?;
+        let stream = opened
+            .map_err(|refusal| Error { transient: refusal.transient, ..self.error(Hop::Proxy, refusal.cause) })?;
+        (self.watch)(Step::Tunnelled);
+        Ok(stream)
+    }
+
+    async fn tcp(&mut self, host: &str, port: u16) -> Result<Connection, Error> {
+        let hint = if self.route.proxy.is_none() { ". If this network needs a proxy, set HTTPS_PROXY" } else { "" };
+        let resolved = self.in_time(Hop::Dns, "the name server", resolve(host, port)).await?;
+        let addresses =
+            resolved.map_err(|error| self.error(Hop::Dns, format!("cannot resolve {host}: {error}{hint}")))?;
+        (self.watch)(Step::Resolved { name: host.to_owned(), addresses: addresses.clone() });
+
+        let connected = self.in_time(Hop::Tcp, host, race(addresses)).await?;
+        let (address, stream) = connected.map_err(|error| {
+            self.error(Hop::Tcp, format!("cannot connect to {host}:{port}: {error}{hint}")).transient()
+        })?;
+        // Both only tune a connection that works without them.
+        let _ = stream.set_nodelay(true);
+        let _ = SockRef::from(&stream)
+            .set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE).with_interval(KEEPALIVE));
+        (self.watch)(Step::Connected(address));
+        Ok(Box::new(stream))
+    }
+
+    async fn secure(&mut self, stream: Connection, host: &str) -> Result<Connection, Error> {
+        let name = ServerName::try_from(host.to_owned())
+            .map_err(|_| self.error(Hop::Tls, format!("{host} is not a valid name")))?;
+        let with = if host == self.target.host { "" } else { "with the proxy itself: " };
+        let secured = self.in_time(Hop::Tls, host, self.tls.connect(name, stream)).await?;
+        let stream = secured.map_err(|error| match Rejection::within(&error) {
+            Some(rejection) => self.error(Hop::Tls, format!("{with}{rejection}")),
+            None if error.kind() == io::ErrorKind::InvalidData => {
+                self.error(Hop::Tls, format!("{with}{error}. Check that {host} speaks TLS 1.2 or 1.3 on this port"))
+            }
+            None => self.error(Hop::Tls, format!("{with}{error}")).transient(),
+        })?;
+        let chain = stream.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
+        (self.watch)(Step::Secured { name: host.to_owned(), leaf: chain.first().and_then(Summary::of), chain });
+        Ok(Box::new(stream))
+    }
+
+    fn in_time<T>(
+        &self,
+        hop: Hop,
+        peer: &str,
+        work: impl Future<Output = T>,
+    ) -> impl Future<Output = Result<T, Error>> {
+        let silence = self.error(hop, format!("{peer} did not answer within {} s", HOP_TIMEOUT.as_secs())).timed_out();
+        async move { timeout(HOP_TIMEOUT, work).await.map_err(|_| silence) }
+    }
+
+    fn error(&self, hop: Hop, cause: String) -> Error {
+        failure(self.target, &self.route, hop, cause)
+    }
+}
+
+fn failure(target: &Target, route: &Route, hop: Hop, cause: String) -> Error {
+    Error { host: target.to_string(), route: route.to_string(), hop, cause, timed_out: false, transient: false }
+}
+
+/// A dead name server holds a thread for long after we give up, and the disk needs those threads too.
+async fn resolve(host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
+    static RESOLVERS: Semaphore = Semaphore::const_new(32);
+    if let Ok(address) = host.parse() {
+        return Ok(vec![SocketAddr::new(address, port)]);
+    }
+    let (turn, host) = (RESOLVERS.acquire().await, host.to_owned());
+    blocking(move || {
+        let _turn = turn;
+        Ok((host, port).to_socket_addrs()?.collect())
+    })
+    .await
+}
+
+/// The first address that answers. Families alternate, so broken IPv6 costs one head start.
+async fn race(addresses: Vec<SocketAddr>) -> io::Result<(SocketAddr, TcpStream)> {
+    let prefers_v4 = addresses.first().is_some_and(SocketAddr::is_ipv4);
+    let (mut preferred, mut others) = ((0..).step_by(2), (1..).step_by(2));
+    let mut waiting: Vec<_> = addresses
+        .into_iter()
+        .map(|address| (if address.is_ipv4() == prefers_v4 { preferred.next() } else { others.next() }, address))
+        .collect();
+    waiting.sort_by_key(|(turn, _): &(Option<usize>, _)| std::cmp::Reverse(*turn));
+
+    let mut attempts = FuturesUnordered::new();
+    let mut last_error = io::Error::other("the name has no address");
+    loop {
+        if let Some((_, address)) = waiting.pop() {
+            attempts.push(async move { TcpStream::connect(address).await.map(|stream| (address, stream)) });
+        }
+        tokio::select! {
+            finished = attempts.next() => match finished {
+                Some(Ok(connected)) => return Ok(connected),
+                Some(Err(error)) => last_error = error,
+                None => return Err(last_error),
+            },
+            () = sleep(HEAD_START), if !waiting.is_empty() => {}
+        }
+    }
+}

@@ -1,0 +1,66 @@
+use std::fmt;
+
+/// A failure on the way to a host, in words that an operator can act on.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{hop} failed for {host}, reached {route}: {cause}")]
+pub struct Error {
+    pub host: String,
+    pub route: String,
+    pub hop: Hop,
+    pub cause: String,
+    pub timed_out: bool,
+    /// Whether trying again at once could help.
+    pub transient: bool,
+}
+
+/// The stages of getting something from a registry, in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hop {
+    Dns,
+    Tcp,
+    Proxy,
+    Tls,
+    Token,
+    Registry,
+    Cdn,
+}
+
+impl Error {
+    pub fn transient(self) -> Self {
+        Self { transient: true, ..self }
+    }
+
+    pub fn timed_out(self) -> Self {
+        Self { timed_out: true, ..self.transient() }
+    }
+}
+
+impl Hop {
+    pub const ALL: [Self; 7] = [Self::Dns, Self::Tcp, Self::Proxy, Self::Tls, Self::Token, Self::Registry, Self::Cdn];
+
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Dns => "dns",
+            Self::Tcp => "tcp",
+            Self::Proxy => "proxy",
+            Self::Tls => "tls",
+            Self::Token => "token",
+            Self::Registry => "registry",
+            Self::Cdn => "cdn",
+        }
+    }
+}
+
+impl fmt::Display for Hop {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Dns => "the DNS lookup",
+            Self::Tcp => "the TCP connection",
+            Self::Proxy => "the proxy tunnel (CONNECT)",
+            Self::Tls => "the TLS handshake",
+            Self::Token => "the token request",
+            Self::Registry => "the registry request",
+            Self::Cdn => "the download (CDN)",
+        })
+    }
+}

@@ -1,0 +1,127 @@
+//! Pooled HTTP/1.1 over our own dialer.
+
+use std::{
+    error::Error as _,
+    io,
+    pin::Pin,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use http_body_util::Full;
+use hyper::{
+    Request, Response, Uri,
+    body::{Body, Incoming},
+    header::{HeaderValue, PROXY_AUTHORIZATION, USER_AGENT},
+    rt::{Read, ReadBufCursor, Write},
+};
+use hyper_util::{
+    client::legacy::{self, connect},
+    rt::{TokioExecutor, TokioIo, TokioTimer},
+};
+
+use super::{Connection, Dialer, Error, Hop, Target, tunnel};
+use crate::text;
+
+/// Below the minute after which firewalls tend to forget a connection without telling either end.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(45);
+const IDLE_PER_HOST: usize = 32;
+/// Also the limit on a reply's headers.
+const READ_BUFFER: usize = 64 << 10;
+
+pub type Client = Pool<Full<Bytes>>;
+
+pub struct Pool<B> {
+    pub dialer: Dialer,
+    client: legacy::Client<Dialer, B>,
+}
+
+impl<B> Pool<B>
+where
+    B: Body<Data: Send, Error: Into<Box<dyn std::error::Error + Send + Sync>>> + Send + Unpin + 'static,
+{
+    pub fn new(dialer: Dialer) -> Self {
+        let client = legacy::Client::builder(TokioExecutor::new())
+            .pool_timer(TokioTimer::new())
+            .pool_idle_timeout(IDLE_TIMEOUT)
+            .pool_max_idle_per_host(IDLE_PER_HOST)
+            .http1_max_buf_size(READ_BUFFER)
+            .build(dialer.clone());
+        Self { dialer, client }
+    }
+
+    /// Sends one request. A failure after the connection stands is put down to `hop`.
+    pub async fn send(
+        &self,
+        mut request: Request<B>,
+        hop: Hop,
+        patience: Duration,
+    ) -> Result<Response<Incoming>, Error> {
+        let target = Target::of(request.uri());
+        let headers = request.headers_mut();
+        headers.insert(USER_AGENT, HeaderValue::from_static(crate::USER_AGENT));
+        let login = self.dialer.router.route(&target).forwarder(&target).and_then(tunnel::authorization);
+        headers.extend(login.and_then(|login| Some((PROXY_AUTHORIZATION, login.parse().ok()?))));
+
+        match tokio::time::timeout(patience, self.client.request(request)).await {
+            Ok(Ok(response)) => Ok(response),
+            Ok(Err(error)) => Err(match error.source().and_then(|source| source.downcast_ref::<Error>()) {
+                Some(while_dialling) => while_dialling.clone(),
+                None => self.dialer.error(&target, hop, text::root_cause(&error)).transient(),
+            }),
+            Err(_) => Err(self.dialer.error(&target, hop, format!("no answer within {patience:.0?}")).timed_out()),
+        }
+    }
+}
+
+impl tower_service::Service<Uri> for Dialer {
+    type Response = Pooled;
+    type Error = Error;
+    type Future = BoxFuture<'static, Result<Pooled, Error>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, uri: Uri) -> Self::Future {
+        let (dialer, target) = (self.clone(), Target::of(&uri));
+        Box::pin(async move {
+            let forwarded = dialer.router.route(&target).forwarder(&target).is_some();
+            Ok(Pooled { io: TokioIo::new(dialer.connect(&target, &mut drop).await?), forwarded })
+        })
+    }
+}
+
+pub struct Pooled {
+    io: TokioIo<Connection>,
+    /// Requests on it go to a proxy, which needs their whole URL.
+    forwarded: bool,
+}
+
+impl connect::Connection for Pooled {
+    fn connected(&self) -> connect::Connected {
+        connect::Connected::new().proxy(self.forwarded)
+    }
+}
+
+impl Read for Pooled {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: ReadBufCursor<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.io).poll_read(cx, buffer)
+    }
+}
+
+impl Write for Pooled {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.io).poll_write(cx, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.io).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.io).poll_shutdown(cx)
+    }
+}

@@ -1,0 +1,56 @@
+//! Certificates and keys, as PEM however it was saved, or as DER.
+
+use std::{fs::File, path::Path};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
+
+use crate::text;
+
+pub fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
+    certificates(&read(path)?).with_context(|| path.display().to_string())
+}
+
+pub fn read(path: &Path) -> Result<Vec<u8>> {
+    File::open(path).and_then(text::read_bytes).with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// At least one certificate, each of them well formed.
+pub fn certificates(bytes: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
+    if x509_parser::parse_x509_certificate(bytes).is_ok_and(|(rest, _)| rest.is_empty()) {
+        return Ok(vec![bytes.to_vec().into()]);
+    }
+    let text = tidy(bytes);
+    ensure!(!text.contains("BEGIN PKCS7"), "it is a PKCS#7 bundle; convert it with `openssl pkcs7 -print_certs`");
+    let certificates = CertificateDer::pem_slice_iter(text.as_bytes())
+        .collect::<Result<Vec<_>, _>>()
+        .map_err(|_| anyhow!("its PEM is cut short or damaged"))?;
+    ensure!(!certificates.is_empty(), "it holds no certificate in PEM or DER form");
+    if let Some(bad) = certificates.iter().position(|der| x509_parser::parse_x509_certificate(der).is_err()) {
+        bail!("certificate {} in it is damaged", bad + 1);
+    }
+    Ok(certificates)
+}
+
+/// A PKCS#1, PKCS#8 or SEC1 key.
+pub fn private_key(bytes: &[u8]) -> Result<PrivateKeyDer<'static>> {
+    let text = tidy(bytes);
+    ensure!(!text.contains("ENCRYPTED"), "the key has a passphrase; remove it with `openssl pkey`");
+    PrivateKeyDer::from_pem_slice(text.as_bytes())
+        .ok()
+        .or_else(|| PrivateKeyDer::try_from(bytes.to_vec()).ok())
+        .context("it holds no PKCS#1, PKCS#8 or SEC1 private key")
+}
+
+pub fn encode(certificate: &CertificateDer<'_>) -> String {
+    let lines: String = certificate.chunks(48).map(|line| BASE64_STANDARD.encode(line) + "\n").collect();
+    format!("-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n")
+}
+
+/// Undoes what editors, YAML indentation and `cat` without a final newline do to PEM.
+fn tidy(bytes: &[u8]) -> String {
+    let text = text::decode(bytes).unwrap_or_else(|_| String::from_utf8_lossy(bytes).into_owned());
+    let text = text.replace("-----BEGIN ", "\n-----BEGIN ");
+    text.lines().flat_map(|line| [line.trim(), "\n"]).collect()
+}
