@@ -1,0 +1,46 @@
+use std::time::Duration;
+
+use crate::egress;
+
+/// Why an upstream did not deliver. Only the first two say anything about the content.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    NotFound(String),
+    /// 401 or 403 after a token, which is also how most registries say "no such repository".
+    #[error("{0}")]
+    Refused(String),
+    /// The login itself was turned down.
+    #[error("{0}")]
+    Rejected(Box<egress::Error>),
+    /// A 429, or a 5xx that says when to come back.
+    #[error("{failure}")]
+    Busy { failure: Box<egress::Error>, rate_limited: bool, retry_after: Option<Duration> },
+    #[error("{0}")]
+    Failed(Box<egress::Error>),
+    #[error("it is not cached, and the mirror is offline (cache.offline)")]
+    Offline,
+}
+
+impl Error {
+    pub fn is_absence(&self) -> bool {
+        matches!(self, Self::NotFound(_) | Self::Refused(_))
+    }
+
+    pub fn failure(&self) -> Option<&egress::Error> {
+        match self {
+            Self::Rejected(failure) | Self::Busy { failure, .. } | Self::Failed(failure) => Some(failure),
+            Self::NotFound(_) | Self::Refused(_) | Self::Offline => None,
+        }
+    }
+
+    pub fn timed_out(&self) -> bool {
+        self.failure().is_some_and(|failure| failure.timed_out)
+    }
+}
+
+impl From<egress::Error> for Error {
+    fn from(failure: egress::Error) -> Self {
+        Self::Failed(Box::new(failure))
+    }
+}

@@ -1,0 +1,132 @@
+//! How an upstream has been doing, for the log, the metrics and the operator.
+
+use std::time::SystemTime;
+
+use hyper::{HeaderMap, header::DATE};
+use parking_lot::Mutex;
+use prometheus::IntCounter;
+use tracing::{info, warn};
+
+use super::Error;
+use crate::{
+    egress::{Hop, Target},
+    metrics::METRICS,
+    oci::Registry,
+};
+
+const MAX_HOSTS: usize = 32;
+
+pub struct Health {
+    registry: Registry,
+    state: Mutex<State>,
+    requests: IntCounter,
+    pub(super) bytes: IntCounter,
+}
+
+#[derive(Clone, Default)]
+pub struct State {
+    /// `None` before the first exchange.
+    pub working: Option<bool>,
+    pub last_error: Option<(SystemTime, String)>,
+    pub quota: Option<Quota>,
+    /// The hosts that requests have gone to, in the order of their first use.
+    pub hosts: Vec<Exchange>,
+    /// How many seconds the upstream's clock is ahead of ours.
+    pub clock_lead: Option<i64>,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub struct Exchange {
+    pub hop: Hop,
+    pub target: Target,
+}
+
+#[derive(Clone, Copy)]
+pub struct Quota {
+    pub remaining: u64,
+    pub limit: Option<u64>,
+}
+
+impl Health {
+    pub(super) fn new(registry: &Registry) -> Self {
+        let name = registry.as_str();
+        for hop in Hop::ALL {
+            METRICS.upstream_errors.with_label_values(&[name, hop.label()]);
+        }
+        Self {
+            registry: registry.clone(),
+            state: Mutex::default(),
+            requests: METRICS.upstream_requests.with_label_values(&[name]),
+            bytes: METRICS.upstream_bytes.with_label_values(&[name]),
+        }
+    }
+
+    pub fn state(&self) -> State {
+        self.state.lock().clone()
+    }
+
+    pub fn is_failing(&self) -> bool {
+        self.state.lock().working == Some(false)
+    }
+
+    pub fn failed(&self, error: &Error) {
+        let Some(failure) = error.failure() else { return };
+        METRICS.upstream_errors.with_label_values(&[self.registry.as_str(), failure.hop.label()]).inc();
+        self.state.lock().last_error = Some((SystemTime::now(), failure.to_string()));
+        if self.set_working(false) != Some(false) {
+            warn!(upstream = %self.registry, "{failure}");
+        }
+    }
+
+    pub(super) fn worked(&self) {
+        if self.set_working(true) == Some(false) {
+            info!(upstream = %self.registry, "the upstream answers again");
+        }
+    }
+
+    pub(super) fn sending(&self, hop: Hop, target: &Target) {
+        self.requests.inc();
+        let hosts = &mut self.state.lock().hosts;
+        if hosts.len() < MAX_HOSTS && !hosts.iter().any(|known| known.hop == hop && known.target == *target) {
+            hosts.push(Exchange { hop, target: target.clone() });
+        }
+    }
+
+    pub(super) fn answered(&self, headers: &HeaderMap) {
+        let theirs = headers.get(DATE).and_then(|date| httpdate::parse_http_date(date.to_str().ok()?).ok());
+        // A CDN repeats the date of the copy that it cached.
+        if let Some(theirs) = theirs.filter(|_| !headers.contains_key("age")) {
+            let lead = theirs.duration_since(SystemTime::now());
+            let seconds = lead.map_or_else(|lag| -(lag.duration().as_secs() as i64), |lead| lead.as_secs() as i64);
+            self.state.lock().clock_lead = Some(seconds);
+        }
+    }
+
+    /// Takes note of Docker Hub's `ratelimit-remaining: 76;w=21600`.
+    pub(super) fn quota(&self, headers: &HeaderMap) {
+        let number = |name| headers.get(name)?.to_str().ok()?.split(';').next()?.trim().parse::<u32>().ok();
+        let Some(remaining) = number("ratelimit-remaining") else { return };
+        METRICS.ratelimit_remaining.with_label_values(&[self.registry.as_str()]).set(remaining.into());
+        let quota = Quota { remaining: remaining.into(), limit: number("ratelimit-limit").map(u64::from) };
+        let before = self.state.lock().quota.replace(quota);
+        if quota.alarm() > before.map_or(0, Quota::alarm) {
+            warn!(
+                upstream = %self.registry,
+                "only {remaining} pulls remain in the rate limit quota; an account in access.credentials_file has a larger one"
+            );
+        }
+    }
+
+    fn set_working(&self, working: bool) -> Option<bool> {
+        METRICS.upstream_up.with_label_values(&[self.registry.as_str()]).set(working.into());
+        self.state.lock().working.replace(working)
+    }
+}
+
+impl Quota {
+    /// Rises at a fifth, at a twentieth and at nothing left, so that the log says so three times and no more.
+    fn alarm(self) -> usize {
+        let limit = self.limit.unwrap_or(100);
+        [limit / 5, limit / 20, 0].iter().filter(|&&mark| self.remaining <= mark).count()
+    }
+}

@@ -1,0 +1,92 @@
+//! Docker's credential helpers: `docker-credential-NAME get`.
+
+use std::{io, process::Stdio, sync::Arc, time::Duration};
+
+use quick_cache::sync::Cache;
+use serde::Deserialize;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    process::Command,
+    time::{Instant, timeout},
+};
+
+use super::Login;
+use crate::{oci::Registry, task::Flights};
+
+const TIMEOUT: Duration = Duration::from_secs(8);
+/// Well within the life of any cloud's short-lived password.
+const REUSE_FOR: Duration = Duration::from_secs(300);
+const MAX_OUTPUT: u64 = 64 << 10;
+
+type Answer = Result<Option<Arc<Login>>, String>;
+
+pub struct Helpers {
+    answers: Cache<(String, Registry), (Instant, Option<Arc<Login>>)>,
+    running: Flights<(String, Registry), Answer>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Output {
+    username: String,
+    secret: String,
+}
+
+impl Helpers {
+    pub fn new() -> Self {
+        Self { answers: Cache::new(256), running: Flights::new(256, TIMEOUT) }
+    }
+
+    pub fn forget(&self) {
+        self.answers.clear();
+    }
+
+    pub async fn get(&self, helper: &str, registry: &Registry) -> Answer {
+        let key = (helper.to_owned(), registry.clone());
+        if let Some((_, login)) = self.answers.get(&key).filter(|(at, _)| at.elapsed() < REUSE_FOR) {
+            return Ok(login);
+        }
+        let start = || ask(format!("docker-credential-{helper}"), registry.clone());
+        let flight = self.running.join(key.clone(), start).ok_or("too many credential helpers are running")?;
+        let login = flight.answer().await.ok_or("the credential helper was interrupted")??;
+        self.answers.insert(key, (Instant::now(), login.clone()));
+        Ok(login)
+    }
+}
+
+/// A helper's output stays out of the errors, since there is no telling what it holds.
+async fn ask(program: String, registry: Registry) -> Answer {
+    let problem = |problem: String| format!("{program}, named in access.credentials_file, {problem}");
+    let server = if registry.is_hub() { "https://index.docker.io/v1/" } else { registry.as_str() };
+    let (status, output) = match timeout(TIMEOUT, run(&program, server)).await {
+        Ok(Ok(finished)) => finished,
+        Ok(Err(error)) => return Err(problem(format!("cannot be run: {error}"))),
+        Err(_) => return Err(problem(format!("did not answer within {} s", TIMEOUT.as_secs()))),
+    };
+    if !status.success() {
+        let has_none = String::from_utf8_lossy(&output).contains("credentials not found");
+        return if has_none { Ok(None) } else { Err(problem(format!("failed for {registry} ({status})"))) };
+    }
+    let Output { username, secret } =
+        serde_json::from_slice(&output).map_err(|_| problem("printed no login".into()))?;
+    Ok(match username.as_str() {
+        _ if secret.is_empty() => None,
+        "<token>" => Some(Arc::new(Login::identity_token(&secret))),
+        user => Some(Arc::new(Login::password(user, &secret))),
+    })
+}
+
+async fn run(program: &str, server: &str) -> io::Result<(std::process::ExitStatus, Vec<u8>)> {
+    let mut command = Command::new(program);
+    command.arg("get").stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).kill_on_drop(true);
+    let mut child = crate::task::blocking(move || command.spawn()).await?;
+    if let Some(mut stdin) = child.stdin.take() {
+        // A helper that needs no input may have finished already.
+        let _ = stdin.write_all(server.as_bytes()).await;
+    }
+    let mut output = Vec::new();
+    if let Some(stdout) = child.stdout.take() {
+        stdout.take(MAX_OUTPUT).read_to_end(&mut output).await?;
+    }
+    Ok((child.wait().await?, output))
+}

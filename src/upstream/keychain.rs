@@ -1,0 +1,166 @@
+//! The accounts in a Docker `config.json` or a Kubernetes `.dockerconfigjson`.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use anyhow::{Context, Result, anyhow, bail};
+use arc_swap::ArcSwap;
+use serde::Deserialize;
+
+use super::{Login, helper::Helpers};
+use crate::{
+    config::Config,
+    oci::{Registry, Repository},
+    reload::Watched,
+};
+
+pub struct Keychain {
+    file: Option<Watched>,
+    accounts: ArcSwap<Accounts>,
+    helpers: Helpers,
+}
+
+#[derive(Default)]
+pub struct Accounts {
+    /// The most specific first.
+    entries: Vec<Entry>,
+    /// `credsStore`: the helper for every other registry.
+    store: Option<String>,
+}
+
+struct Entry {
+    registry: Registry,
+    /// Empty for the whole registry.
+    path: String,
+    source: Source,
+}
+
+enum Source {
+    Inline(Arc<Login>),
+    Helper(String),
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct File {
+    auths: Option<BTreeMap<String, Auth>>,
+    cred_helpers: Option<BTreeMap<String, String>>,
+    creds_store: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Auth {
+    auth: Option<String>,
+    username: Option<String>,
+    password: Option<String>,
+    #[serde(alias = "identityToken")]
+    identitytoken: Option<String>,
+}
+
+impl Keychain {
+    /// Blocks on the file.
+    pub fn open(config: &Config) -> Result<Self> {
+        let file = config
+            .access
+            .credentials_file
+            .get()
+            .map(|path| Watched::new("access.credentials_file", path.to_path_buf()));
+        let accounts = file.as_ref().map(|file| file.load(Accounts::parse)).transpose()?.unwrap_or_default();
+        Ok(Self { file, accounts: ArcSwap::from_pointee(accounts), helpers: Helpers::new() })
+    }
+
+    /// Picks up a changed file. Blocks on it.
+    pub fn refresh(&self) {
+        if let Some(accounts) = self.file.as_ref().and_then(|file| file.reload(Accounts::parse)) {
+            self.accounts.store(Arc::new(accounts));
+            self.helpers.forget();
+        }
+    }
+
+    /// Whether there may be an account for this repository.
+    pub fn covers(&self, repository: &Repository) -> bool {
+        let accounts = self.accounts.load();
+        accounts.store.is_some() || accounts.find(repository).is_some()
+    }
+
+    pub(super) async fn login(&self, repository: &Repository) -> Result<Option<Arc<Login>>, String> {
+        let accounts = self.accounts.load_full();
+        match (accounts.find(repository), &accounts.store) {
+            (Some(Source::Inline(login)), _) => Ok(Some(login.clone())),
+            (Some(Source::Helper(helper)), _) | (None, Some(helper)) => {
+                self.helpers.get(helper, repository.registry()).await
+            }
+            (None, None) => Ok(None),
+        }
+    }
+}
+
+impl Accounts {
+    pub fn parse(text: &str) -> Result<Self> {
+        // serde's messages quote the values that they dislike, so only the place is passed on.
+        let file: File = serde_json::from_str(text).map_err(|error| {
+            let problem =
+                if error.is_data() { "does not have the shape of Docker's config.json" } else { "is not JSON" };
+            anyhow!("it {problem} (line {}, column {})", error.line(), error.column())
+        })?;
+        if file.auths.is_none() && file.cred_helpers.is_none() && file.creds_store.is_none() {
+            bail!("it has no auths, credHelpers or credsStore");
+        }
+        let mut entries = Vec::new();
+        for (key, helper) in file.cred_helpers.into_iter().flatten().filter(|(_, helper)| !helper.is_empty()) {
+            entries.extend(Entry::new(&key, Source::Helper(helper)));
+        }
+        // `docker login` also leaves OAuth tokens under keys below Hub's own; they name no repository.
+        for (key, auth) in
+            file.auths.into_iter().flatten().filter(|(key, _)| !key.contains("/v1/") || key.ends_with("/v1/"))
+        {
+            if let Some(login) = auth.login().with_context(|| format!("the entry for {}", host_and_path(&key).0))? {
+                entries.extend(Entry::new(&key, Source::Inline(Arc::new(login))));
+            }
+        }
+        entries.sort_by_key(|entry| std::cmp::Reverse(entry.path.len()));
+        Ok(Self { entries, store: file.creds_store.filter(|store| !store.is_empty()) })
+    }
+
+    fn find(&self, repository: &Repository) -> Option<&Source> {
+        let applies = |entry: &&Entry| {
+            let rest = repository.path().strip_prefix(&entry.path);
+            entry.registry == *repository.registry()
+                && rest.is_some_and(|rest| entry.path.is_empty() || rest.is_empty() || rest.starts_with('/'))
+        };
+        self.entries.iter().find(applies).map(|entry| &entry.source)
+    }
+}
+
+impl Entry {
+    /// `None` for a key that names no registry, which a file shared with other tools may well hold.
+    fn new(key: &str, source: Source) -> Option<Self> {
+        let (host, path) = host_and_path(key);
+        let host = if host == "registry.hub.docker.com" { "docker.io" } else { host };
+        let path = match path.trim_matches('/') {
+            "v1" | "v2" => "",
+            path => path.strip_prefix("v2/").unwrap_or(path),
+        };
+        Some(Self { registry: host.parse().ok()?, path: path.to_owned(), source })
+    }
+}
+
+impl Auth {
+    fn login(self) -> Result<Option<Login>> {
+        let given = |field: Option<String>| field.filter(|value| !value.is_empty());
+        Ok(match (given(self.identitytoken), given(self.auth), given(self.username), given(self.password)) {
+            (Some(token), ..) => Some(Login::identity_token(&token)),
+            (_, Some(auth), ..) => {
+                let unwrapped: String = auth.split_whitespace().collect();
+                Some(Login::from_base64(&unwrapped).context("its auth is not the base64 of user:password")?)
+            }
+            (_, _, Some(user), Some(password)) => Some(Login::password(&user, &password)),
+            (_, _, None, None) => None,
+            _ => bail!("it needs both a username and a password"),
+        })
+    }
+}
+
+fn host_and_path(key: &str) -> (&str, &str) {
+    let key = key.trim().split_once("://").map_or(key.trim(), |(_, rest)| rest);
+    key.split_once('/').unwrap_or((key, ""))
+}

@@ -1,0 +1,114 @@
+//! The registry protocol as a client: challenges, tokens, redirects and retries.
+
+mod challenge;
+mod error;
+mod exchange;
+mod health;
+mod helper;
+mod keychain;
+mod login;
+mod remote;
+mod retry;
+mod token;
+mod transfer;
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use anyhow::Result;
+pub use challenge::Challenge;
+pub use error::Error;
+pub use health::{Exchange, Health};
+pub use keychain::Keychain;
+pub use login::{Fingerprint, Identity, Login};
+pub use remote::{Listing, MAX_PAGE_SIZE, Page, Remote, Subject};
+pub use transfer::{Transfer, Trouble};
+
+use crate::{
+    config::Config,
+    egress::{Client, Dialer, Hop, Router, Target},
+    oci::{Registry, Repository},
+    tls::Trust,
+};
+
+/// One configured registry, and what is shared by all who talk to it.
+pub struct Upstream {
+    pub registry: Registry,
+    pub client_credentials: bool,
+    pub health: Health,
+    /// Ends in `/v2/`.
+    api: String,
+    target: Target,
+    client: Client,
+    tokens: token::Tokens,
+    holds: retry::Holds,
+    stall_timeout: Duration,
+    offline: bool,
+}
+
+/// Every configured registry, and the way out that they have in common.
+pub struct Upstreams {
+    pub dialer: Dialer,
+    all: BTreeMap<Registry, Arc<Upstream>>,
+}
+
+impl Upstreams {
+    /// Reads the trusted roots, and contacts nothing.
+    pub fn new(config: &Config) -> Result<Self> {
+        let tls = Trust::load(&config.egress.ca_files)?.into_client_config();
+        let router = Router::new(&config.egress);
+        let mut all = BTreeMap::new();
+        for (registry, settings) in &config.upstreams {
+            let Some(url) = settings.url.get() else { continue };
+            let router = match settings.proxy.get() {
+                Some(own) => router.with_proxy(own.clone(), format!("upstreams.\"{registry}\".proxy")),
+                None => router.clone(),
+            };
+            let api = format!("{}/v2/", url.to_string().trim_end_matches("/v2"));
+            let upstream = Upstream {
+                registry: registry.clone(),
+                client_credentials: settings.client_credentials,
+                health: Health::new(registry),
+                target: Target::of(&api.parse()?),
+                api,
+                client: Client::new(Dialer::new(router, tls.clone())),
+                tokens: token::Tokens::new(),
+                holds: retry::Holds::new(),
+                stall_timeout: config.egress.stall_timeout.0,
+                offline: config.cache.offline,
+            };
+            all.insert(registry.clone(), Arc::new(upstream));
+        }
+        Ok(Self { dialer: Dialer::new(router, tls), all })
+    }
+
+    pub fn get(&self, registry: &Registry) -> Option<&Arc<Upstream>> {
+        self.all.get(registry)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Arc<Upstream>> {
+        self.all.values()
+    }
+}
+
+impl Upstream {
+    pub fn remote(self: &Arc<Self>, repository: Repository, identity: Identity) -> Remote {
+        Remote { upstream: self.clone(), repository, identity }
+    }
+
+    pub fn target(&self) -> &Target {
+        &self.target
+    }
+
+    pub fn dialer(&self) -> &Dialer {
+        &self.client.dialer
+    }
+
+    /// For when a client can wait no longer and nothing more precise is known.
+    pub fn silence(&self) -> Error {
+        self.failure("no answer in time").timed_out().into()
+    }
+
+    pub fn failure(&self, cause: impl Into<String>) -> crate::egress::Error {
+        self.dialer().error(&self.target, Hop::Registry, cause)
+    }
+}
