@@ -1,0 +1,155 @@
+//! The names that lead to content, one small file each: tags, lists, visibility and searched names.
+
+use std::{fs, io, path::PathBuf, time::SystemTime};
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Store,
+    layout::{if_present, names_in, read_json},
+};
+use crate::oci::{Algorithm, Digest, Name, Registry, Repository, Tag};
+
+/// Clients can invent queries without end, so each repository keeps only its newest pages.
+const MAX_LISTS: usize = 1024;
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct TagRecord {
+    pub digest: Digest,
+    /// When the upstream was asked, in milliseconds since 1970.
+    pub seen: u64,
+}
+
+/// A page of tags or referrers. Its body is a blob that no repository holds.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct ListRecord {
+    pub digest: Digest,
+    pub next: Option<String>,
+    pub filters_applied: Option<String>,
+}
+
+/// Whether the upstream refuses a repository to anonymous clients.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Visibility {
+    pub private: bool,
+    /// In milliseconds since 1970.
+    pub seen: u64,
+}
+
+pub fn now_millis() -> u64 {
+    super::ledger::micros(SystemTime::now()) / 1000
+}
+
+impl Store {
+    pub fn tag(&self, repository: &Repository, tag: &Tag) -> io::Result<Option<TagRecord>> {
+        read_json(&self.tag_path(repository, tag))
+    }
+
+    /// An older view never replaces a newer one.
+    pub fn set_tag(&self, repository: &Repository, tag: &Tag, record: &TagRecord) -> io::Result<()> {
+        let _guard = self.guard(&(repository, tag));
+        match self.tag(repository, tag)? {
+            Some(known) if known.seen > record.seen && known.seen <= now_millis() => Ok(()),
+            _ => self.layout.write_json(&self.tag_path(repository, tag), record),
+        }
+    }
+
+    pub fn remove_tag(&self, repository: &Repository, tag: &Tag) -> io::Result<()> {
+        if_present(fs::remove_file(self.tag_path(repository, tag))).map(drop)
+    }
+
+    pub fn tags(&self, repository: &Repository) -> io::Result<Vec<(Tag, TagRecord)>> {
+        let mut tags = Vec::new();
+        for tag in
+            names_in(&self.layout.repository(repository).join("tags"))?.iter().filter_map(|name| name.parse().ok())
+        {
+            tags.extend(self.tag(repository, &tag)?.map(|record| (tag, record)));
+        }
+        Ok(tags)
+    }
+
+    pub fn repositories(&self) -> io::Result<Vec<Repository>> {
+        let (root, mut all) = (self.layout.folder("repositories"), Vec::new());
+        for registry in names_in(&root)? {
+            let names = names_in(&root.join(&registry))?;
+            all.extend(
+                names
+                    .iter()
+                    .filter_map(|name| format!("{registry}/{}", name.replace('+', "/")).parse::<Repository>().ok()),
+            );
+        }
+        Ok(all)
+    }
+
+    pub fn list(&self, repository: &Repository, request: &str) -> io::Result<Option<ListRecord>> {
+        read_json(&self.list_path(repository, request))
+    }
+
+    pub fn set_list(&self, repository: &Repository, request: &str, record: &ListRecord) -> io::Result<()> {
+        let folder = self.layout.repository(repository).join("lists");
+        match self.list(repository, request)? {
+            Some(known) if known == *record => return Ok(()),
+            Some(_) => {}
+            None => {
+                let mut pages: Vec<_> = names_in(&folder)?.into_iter().map(|name| folder.join(name)).collect();
+                if pages.len() >= MAX_LISTS {
+                    pages.sort_by_cached_key(|page| fs::metadata(page).and_then(|file| file.modified()).ok());
+                    pages
+                        .iter()
+                        .take(MAX_LISTS / 8)
+                        .try_for_each(|page| if_present(fs::remove_file(page)).map(drop))?;
+                }
+            }
+        }
+        self.layout.write_json(&self.list_path(repository, request), record)
+    }
+
+    pub fn visibility(&self, repository: &Repository) -> io::Result<Option<Visibility>> {
+        read_json(&self.layout.repository(repository).join("visibility"))
+    }
+
+    pub fn set_visibility(&self, repository: &Repository, visibility: Visibility) -> io::Result<()> {
+        let path = self.layout.repository(repository).join("visibility");
+        match self.layout.write_json(&path, &visibility) {
+            // Removing works on a full disk too, and an unknown repository is served to nobody.
+            Err(_) if visibility.private => if_present(fs::remove_file(path)).map(drop),
+            written => written,
+        }
+    }
+
+    /// The registry in which a name without one was first found.
+    pub fn home_of(&self, name: &Name) -> io::Result<Option<Registry>> {
+        read_json(&self.layout.searched_name(name))
+    }
+
+    pub fn set_home(&self, name: &Name, registry: &Registry) -> io::Result<()> {
+        self.layout.write_json(&self.layout.searched_name(name), registry)
+    }
+
+    /// Removes the tags and lists whose content has been evicted.
+    pub fn sweep_names(&self) -> io::Result<()> {
+        for repository in self.repositories()? {
+            for (tag, record) in self.tags(&repository)? {
+                let _guard = self.guard(&(&repository, &tag));
+                if !self.contains(&record.digest) && self.tag(&repository, &tag)? == Some(record) {
+                    self.remove_tag(&repository, &tag)?;
+                }
+            }
+            let folder = self.layout.repository(&repository).join("lists");
+            for path in names_in(&folder)?.into_iter().map(|name| folder.join(name)) {
+                if read_json::<ListRecord>(&path)?.is_none_or(|record| !self.contains(&record.digest)) {
+                    if_present(fs::remove_file(path))?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn tag_path(&self, repository: &Repository, tag: &Tag) -> PathBuf {
+        self.layout.repository(repository).join("tags").join(tag.as_str())
+    }
+
+    fn list_path(&self, repository: &Repository, request: &str) -> PathBuf {
+        self.layout.repository(repository).join("lists").join(Digest::of(Algorithm::Sha256, request.as_bytes()).hex())
+    }
+}

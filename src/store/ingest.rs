@@ -1,0 +1,253 @@
+//! A blob on its way in: written in any order, hashed in order, and visible only once verified.
+
+use std::{
+    fs::{self, File},
+    io::{self, IoSlice},
+    os::unix::fs::FileExt,
+    sync::{Arc, LazyLock},
+};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use rustix::{fs::FallocateFlags, io::Errno};
+use serde::{Deserialize, Serialize};
+
+use super::{Lease, Record, Spans, Store, layout, ledger::charge, read};
+use crate::oci::{Digest, Hasher};
+
+/// The most that a crash can lose of what was written.
+const CHECKPOINT_EVERY: u64 = 4 << 20;
+const HASH_BUFFER: u64 = 128 << 10;
+
+/// Unsynced writes outlive a killed process, but not a restarted kernel.
+static BOOT: LazyLock<String> =
+    LazyLock::new(|| fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned());
+
+/// Blocks when dropped, to leave its file resumable or gone.
+pub struct Ingest {
+    store: Arc<Store>,
+    digest: Digest,
+    file: Arc<File>,
+    state: Mutex<State>,
+    /// The hash of the first so many bytes.
+    hashed: Mutex<(Hasher, u64)>,
+    _lease: Lease,
+}
+
+struct State {
+    size: u64,
+    written: Spans,
+    since_checkpoint: u64,
+    /// Once set, the file is no longer worth resuming.
+    finished: bool,
+}
+
+/// What a partial file is known to hold.
+#[derive(Serialize, Deserialize)]
+pub struct Checkpoint {
+    pub size: u64,
+    pub written: Spans,
+    /// The boot whose page cache holds the bytes, or `None` if they are on disk.
+    boot: Option<String>,
+}
+
+impl Store {
+    /// Reserves room for a blob, and carries on with its partial file if there is one.
+    pub fn ingest(self: &Arc<Self>, digest: &Digest, size: u64) -> io::Result<Ingest> {
+        let lease = self.lease(digest);
+        let busy = || io::Error::new(io::ErrorKind::ResourceBusy, "it is already being written");
+        self.ledger.claim_partial(digest).ok_or_else(busy)?;
+        let resumed = self.checkpoint(digest).filter(|checkpoint| checkpoint.size == size);
+        let open = || {
+            if resumed.is_none() {
+                // A new file, since readers of an earlier attempt may still hold the old one.
+                layout::if_present(fs::remove_file(self.layout.checkpoint(digest)))?;
+                layout::if_present(fs::remove_file(self.layout.partial(digest)))?;
+                self.ledger.charge_partial(digest, 0);
+            }
+            File::options().read(true).write(true).create(true).truncate(false).open(self.layout.partial(digest))
+        };
+        let file = open().inspect_err(|_| self.discard_partial(digest))?;
+        let is_new = resumed.is_none();
+        let written = resumed.map(|checkpoint| checkpoint.written).unwrap_or_default();
+        let ingest = Ingest {
+            store: self.clone(),
+            digest: digest.clone(),
+            file: Arc::new(file),
+            state: Mutex::new(State { size, written, since_checkpoint: 0, finished: false }),
+            hashed: Mutex::new((Hasher::new(digest.algorithm()), 0)),
+            _lease: lease,
+        };
+        if is_new {
+            ingest.reserve(0, size)?;
+        }
+        Ok(ingest)
+    }
+
+    /// Stores content that is already in memory, or adds to its record.
+    pub fn put(self: &Arc<Self>, digest: &Digest, bytes: Bytes, record: Record) -> io::Result<()> {
+        // Two tags of one image often arrive together, and only one may write.
+        let _turn = self.puts.lock();
+        if let Some(_stored) = self.get(digest)? {
+            self.touch(digest);
+            return self.amend(digest, |known| known.absorb(record));
+        }
+        let ingest = self.ingest(digest, bytes.len() as u64)?;
+        ingest.write(0, &[bytes])?;
+        ingest.commit(record)
+    }
+
+    pub fn checkpoint(&self, digest: &Digest) -> Option<Checkpoint> {
+        let checkpoint: Checkpoint = layout::read_json(&self.layout.checkpoint(digest)).ok()??;
+        let is_intact = fs::metadata(self.layout.partial(digest)).is_ok_and(|file| file.len() == checkpoint.size);
+        let is_sane = checkpoint.written.prefix() <= checkpoint.size;
+        (is_intact && is_sane && checkpoint.boot.as_ref().is_none_or(|boot| *boot == *BOOT)).then_some(checkpoint)
+    }
+}
+
+impl Ingest {
+    /// Does not block.
+    pub fn file(&self) -> Arc<File> {
+        self.file.clone()
+    }
+
+    pub fn written(&self) -> Spans {
+        self.state.lock().written.clone()
+    }
+
+    /// For a blob whose size shows only as it arrives.
+    pub fn resize(&self, size: u64) -> io::Result<()> {
+        let mut state = self.state.lock();
+        self.reserve(charge(state.size), size)?;
+        state.size = size;
+        Ok(())
+    }
+
+    /// Returns how much is now written without a gap.
+    ///
+    /// Bytes are never written twice: the first ones may already have been hashed and sent.
+    pub fn write(&self, offset: u64, chunks: &[Bytes]) -> io::Result<u64> {
+        let mut state = self.state.lock();
+        let length: u64 = chunks.iter().map(|chunk| chunk.len() as u64).sum();
+        let span = offset..state.size.min(offset + length);
+        for gap in state.written.gaps(span.clone()) {
+            write_all_at(&self.file, gap.start, &mut slices(chunks, gap.start - offset, gap.end - offset))?;
+        }
+        state.written.insert(span);
+        state.since_checkpoint += length;
+        if state.since_checkpoint >= CHECKPOINT_EVERY {
+            self.save_checkpoint(&mut state, Some(BOOT.clone()))?;
+        }
+        Ok(state.written.prefix())
+    }
+
+    /// Hashes the file up to `end`, which must be written. Returns the state of the hash.
+    pub fn hash_to(&self, end: u64) -> io::Result<Hasher> {
+        let (hasher, at) = &mut *self.hashed.lock();
+        while *at < end {
+            let bytes = read::read_at(&self.file, *at, (end - *at).min(HASH_BUFFER) as usize)?;
+            hasher.update(&bytes);
+            *at += bytes.len() as u64;
+        }
+        Ok(hasher.clone())
+    }
+
+    /// What the whole file hashes to. A wrong file is not kept for resuming.
+    pub fn digest(&self) -> io::Result<Digest> {
+        let size = self.state.lock().size;
+        let actual = self.hash_to(size)?.finish();
+        if actual != self.digest {
+            self.abort();
+        }
+        Ok(actual)
+    }
+
+    /// Makes sure that the file goes when this is dropped.
+    pub fn abort(&self) {
+        self.state.lock().finished = true;
+    }
+
+    /// Verifies, syncs, renames, and syncs the folder. The record goes first, so no blob is ever without one.
+    pub fn commit(&self, mut record: Record) -> io::Result<()> {
+        let Self { store, digest, .. } = self;
+        let actual = self.digest()?;
+        if actual != *digest {
+            return Err(io::Error::new(
+                io::ErrorKind::InvalidData,
+                format!("the content of {digest} hashes to {actual}"),
+            ));
+        }
+        self.abort();
+        self.file.sync_data()?;
+        record.size = self.state.lock().size;
+        let _guard = store.guard(digest);
+        if let Some(earlier) = store.read_record(digest)? {
+            record.absorb(Record::clone(&earlier));
+        }
+        let (size, is_manifest) = (record.size, record.media_type.is_some());
+        let placed = store
+            .write_record(digest, record)
+            .and_then(|()| layout::rename(&store.layout.partial(digest), &store.layout.blob(digest)));
+        placed.inspect_err(|_| drop(store.unlink(digest)))?;
+        store.ledger.insert(digest, size, is_manifest);
+        Ok(())
+    }
+
+    /// Allocating now makes the disk's free space tell the truth to the next blob.
+    fn reserve(&self, charged: u64, size: u64) -> io::Result<()> {
+        let _turn = self.store.room.lock();
+        if charge(size) > charged {
+            self.store.make_room(charge(size) - charged)?;
+        }
+        self.store.ledger.charge_partial(&self.digest, charge(size));
+        match rustix::fs::fallocate(&self.file, FallocateFlags::empty(), 0, size.max(1)) {
+            Ok(()) | Err(Errno::OPNOTSUPP | Errno::NOSYS | Errno::INVAL) => self.file.set_len(size),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// In place and unsynced: it is one small write, and a damaged one only forfeits the resume.
+    fn save_checkpoint(&self, state: &mut State, boot: Option<String>) -> io::Result<()> {
+        state.since_checkpoint = 0;
+        let json = serde_json::to_vec(&Checkpoint { size: state.size, written: state.written.clone(), boot })?;
+        let path = self.store.layout.checkpoint(&self.digest);
+        File::options().write(true).create(true).truncate(false).open(path)?.write_all_at(&json, 0)
+    }
+}
+
+impl Drop for Ingest {
+    fn drop(&mut self) {
+        let mut state = self.state.lock();
+        let is_resumable = !state.finished && !state.written.is_empty();
+        if is_resumable && self.file.sync_data().and_then(|()| self.save_checkpoint(&mut state, None)).is_ok() {
+            self.store.ledger.release_partial(&self.digest, true);
+        } else {
+            self.store.discard_partial(&self.digest);
+        }
+    }
+}
+
+/// The bytes `from..to` of the chunks laid end to end.
+fn slices(chunks: &[Bytes], from: u64, to: u64) -> Vec<IoSlice<'_>> {
+    let mut start = 0;
+    let parts = chunks.iter().map(|chunk| {
+        let local = |offset: u64| (offset.saturating_sub(start) as usize).min(chunk.len());
+        let part = &chunk[local(from)..local(to)];
+        start += chunk.len() as u64;
+        part
+    });
+    parts.filter(|part| !part.is_empty()).map(IoSlice::new).collect()
+}
+
+fn write_all_at(file: &File, mut offset: u64, mut slices: &mut [IoSlice<'_>]) -> io::Result<()> {
+    while !slices.is_empty() {
+        match rustix::io::retry_on_intr(|| rustix::io::pwritev(file, slices, offset))? {
+            0 => return Err(io::ErrorKind::WriteZero.into()),
+            written => {
+                offset += written as u64;
+                IoSlice::advance_slices(&mut slices, written);
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,170 @@
+//! Where everything lives in the data directory, and how small files are written there.
+
+use std::{
+    fs::{self, File, TryLockError},
+    io::{self, Write},
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, bail};
+use serde::{Serialize, de::DeserializeOwned};
+
+use crate::oci::{Digest, Name, Repository};
+
+const FORMAT: u64 = 1;
+
+pub struct Layout {
+    root: PathBuf,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{} is in use by another pullthru process; stop that one, or choose another data_dir", .0.display())]
+pub struct InUse(PathBuf);
+
+impl Layout {
+    /// Creates the directory, or checks that this release can read it. A refusal changes nothing.
+    pub fn prepare(root: &Path) -> Result<Self> {
+        let layout = Self { root: root.to_owned() };
+        let (path, shown) = (root.join("format"), root.display());
+        let unwritable = || format!("cannot write to {shown}; check its owner, or set data_dir");
+        let format = if_present(crate::text::read(&path)).with_context(|| format!("cannot read {}", path.display()))?;
+        match format.as_deref().map(|text| text.trim().parse::<u64>()) {
+            Some(Ok(FORMAT)) => {}
+            Some(Ok(newer)) if newer > FORMAT => {
+                bail!(
+                    "{shown} has format {newer}, and this release reads up to {FORMAT}; upgrade pullthru, or choose another data_dir"
+                )
+            }
+            Some(_) => bail!("{} does not hold a format version", path.display()),
+            None => {
+                // We clear these two out, so they must not be somebody else's.
+                if let Some(foreign) =
+                    ["tmp", "partial"].iter().find(|name| !is_empty(&root.join(name)) && !root.join("records").exists())
+                {
+                    bail!(
+                        "{shown} is not a pullthru data directory but has a {foreign} folder; choose an empty data_dir"
+                    );
+                }
+                fs::create_dir_all(root).with_context(unwritable)?;
+                layout.create_folders().with_context(unwritable)?;
+                layout.write(&path, format!("{FORMAT}\n").as_bytes()).with_context(unwritable)?;
+            }
+        }
+        layout.create_folders().with_context(unwritable)?;
+        Ok(layout)
+    }
+
+    /// The lock lasts as long as the file is open, so a crash leaves none behind.
+    pub(super) fn lock(&self) -> Result<File> {
+        let path = self.root.join("lock");
+        let file = File::options().create(true).append(true).open(&path);
+        let file = file.with_context(|| format!("cannot open {}", path.display()))?;
+        match file.try_lock() {
+            Ok(()) => Ok(file),
+            Err(TryLockError::WouldBlock) => Err(InUse(self.root.clone()).into()),
+            Err(TryLockError::Error(error)) => Err(error).with_context(|| format!("cannot lock {}", path.display())),
+        }
+    }
+
+    pub(super) fn folder(&self, name: &str) -> PathBuf {
+        self.root.join(name)
+    }
+
+    pub(super) fn index(&self) -> PathBuf {
+        self.folder("index")
+    }
+
+    pub(super) fn blob(&self, digest: &Digest) -> PathBuf {
+        self.by_digest("blobs", digest)
+    }
+
+    pub(super) fn record(&self, digest: &Digest) -> PathBuf {
+        self.by_digest("records", digest)
+    }
+
+    pub(super) fn partial(&self, digest: &Digest) -> PathBuf {
+        self.root.join(format!("partial/{}-{}", digest.algorithm().name(), digest.hex()))
+    }
+
+    pub(super) fn checkpoint(&self, digest: &Digest) -> PathBuf {
+        self.partial(digest).with_extension("json")
+    }
+
+    pub(super) fn repository(&self, repository: &Repository) -> PathBuf {
+        self.root.join(format!("repositories/{}/{}", repository.registry(), flat(repository.path())))
+    }
+
+    pub(super) fn searched_name(&self, name: &Name) -> PathBuf {
+        self.folder("names").join(flat(name.as_str()))
+    }
+
+    /// Replaces a file in one step that survives a power cut.
+    pub(super) fn write(&self, path: &Path, bytes: &[u8]) -> io::Result<()> {
+        let mut staged = tempfile::NamedTempFile::new_in(self.folder("tmp"))?;
+        staged.write_all(bytes)?;
+        staged.as_file().sync_data()?;
+        let staged = staged.into_temp_path();
+        rename(&staged, path)?;
+        staged.keep().map(drop).map_err(io::Error::from)
+    }
+
+    pub(super) fn write_json(&self, path: &Path, value: &impl Serialize) -> io::Result<()> {
+        self.write(path, &serde_json::to_vec(value)?)
+    }
+
+    fn by_digest(&self, folder: &str, digest: &Digest) -> PathBuf {
+        let hex = digest.hex();
+        self.root.join(format!("{folder}/{}/{}/{hex}", digest.algorithm().name(), &hex[..2]))
+    }
+
+    /// Closed to other users, because private images live here.
+    fn create_folders(&self) -> io::Result<()> {
+        let mut builder = fs::DirBuilder::new();
+        builder.recursive(true).mode(0o700);
+        ["records", "blobs", "partial", "repositories", "names", "tmp"]
+            .iter()
+            .try_for_each(|name| builder.create(self.folder(name)))
+    }
+}
+
+/// Moves a file into place, making its folder if need be, and syncs the folder.
+pub fn rename(from: &Path, to: &Path) -> io::Result<()> {
+    let folder = to.parent().unwrap_or(to);
+    if if_present(fs::rename(from, to))?.is_none() {
+        fs::create_dir_all(folder)?;
+        fs::rename(from, to)?;
+    }
+    File::open(folder)?.sync_all()
+}
+
+/// `None` for a file that is missing or damaged. Anything after the first value is ignored.
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> io::Result<Option<T>> {
+    let bytes = if_present(fs::read(path))?.unwrap_or_default();
+    Ok(serde_json::Deserializer::from_slice(&bytes).into_iter().next().and_then(Result::ok))
+}
+
+/// The names in a folder, or none if it is missing or is a stray file.
+pub fn names_in(folder: &Path) -> io::Result<Vec<String>> {
+    let entries = match fs::read_dir(folder) {
+        Err(error) if error.kind() == io::ErrorKind::NotADirectory => None,
+        listed => if_present(listed)?,
+    };
+    entries.into_iter().flatten().map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
+}
+
+pub fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+/// A repository path as one file name. No valid name holds a `+`.
+fn flat(path: &str) -> String {
+    path.replace('/', "+")
+}
+
+fn is_empty(folder: &Path) -> bool {
+    fs::read_dir(folder).map_or(true, |mut entries| entries.next().is_none())
+}

@@ -1,0 +1,64 @@
+//! Positional reads into reused buffers.
+
+use std::{
+    fs::File,
+    io::{self, IoSliceMut},
+    os::unix::fs::FileExt,
+};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use rustix::io::{ReadWriteFlags, preadv2};
+
+const SMALLEST_POOLED: usize = 16 << 10;
+const POOLED_PER_SIZE: usize = 16;
+
+/// Spare buffers, by the logarithm of their size. The last one returned is the likeliest to be in the CPU's cache.
+static POOL: [Mutex<Vec<Box<[u8]>>>; 21] = [const { Mutex::new(Vec::new()) }; 21];
+
+struct Buffer {
+    bytes: Box<[u8]>,
+    length: usize,
+}
+
+/// Exactly `length` bytes. Blocks.
+pub fn read_at(file: &File, offset: u64, length: usize) -> io::Result<Bytes> {
+    let mut buffer = Buffer::new(length);
+    file.read_exact_at(&mut buffer.bytes[..length], offset)?;
+    Ok(Bytes::from_owner(buffer))
+}
+
+/// Up to `length` bytes, if the kernel has them in memory. Never blocks, so it saves the trip to another thread.
+pub fn read_if_resident(file: &File, offset: u64, length: usize) -> Option<Bytes> {
+    let mut buffer = Buffer::new(length);
+    let target = &mut [IoSliceMut::new(&mut buffer.bytes[..length])];
+    buffer.length = preadv2(file, target, offset, ReadWriteFlags::NOWAIT).ok().filter(|&read| read > 0)?;
+    Some(Bytes::from_owner(buffer))
+}
+
+impl Buffer {
+    fn new(length: usize) -> Self {
+        let size = length.next_power_of_two();
+        let spare = shelf(size).and_then(|shelf| shelf.lock().pop());
+        Self { bytes: spare.unwrap_or_else(|| vec![0; size].into()), length }
+    }
+}
+
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes[..self.length]
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        if let Some(mut shelf) = shelf(self.bytes.len()).map(Mutex::lock).filter(|shelf| shelf.len() < POOLED_PER_SIZE)
+        {
+            shelf.push(std::mem::take(&mut self.bytes));
+        }
+    }
+}
+
+fn shelf(size: usize) -> Option<&'static Mutex<Vec<Box<[u8]>>>> {
+    POOL.get(size.ilog2() as usize).filter(|_| size >= SMALLEST_POOLED)
+}

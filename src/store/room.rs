@@ -1,0 +1,86 @@
+//! Makes room under the cap and on the disk, least recently used first.
+
+use std::{fs, io};
+
+use tracing::warn;
+
+use super::{Store, ledger::Victim};
+use crate::{metrics::METRICS, oci::Digest, text};
+
+/// Left free for tags, the index and whoever shares the disk: a twentieth of it, up to this.
+const MAX_HEADROOM: u64 = 128 << 20;
+
+impl Store {
+    /// Brings the cache back under a cap that was lowered, or that leases kept it above.
+    pub fn trim(&self) {
+        let _turn = self.room.lock();
+        if let excess @ 1.. = self.ledger.charged().saturating_sub(self.max_size) {
+            self.evict(self.ledger.victims(self.max_size / 10), excess);
+        }
+    }
+
+    /// Frees enough for `charge` more bytes, or evicts nothing. The caller holds `self.room`.
+    pub(super) fn make_room(&self, charge: u64) -> io::Result<()> {
+        let full = |reason: String| Err(io::Error::new(io::ErrorKind::StorageFull, reason));
+        let disk = rustix::fs::statvfs(self.layout.folder("blobs"))?;
+        let (free, total) = (disk.f_bavail.saturating_mul(disk.f_frsize), disk.f_blocks.saturating_mul(disk.f_frsize));
+        let (charged, headroom) = (self.ledger.charged(), (total / 20).min(MAX_HEADROOM));
+        let over_cap = charged.saturating_add(charge).saturating_sub(self.max_size);
+        // Some network file systems report no size at all.
+        let over_disk = if total == 0 { 0 } else { charge.saturating_add(headroom).saturating_sub(free) };
+        let needed = over_cap.max(over_disk);
+        if needed == 0 {
+            return Ok(());
+        }
+        let no_room = || match over_cap >= over_disk {
+            true => full(format!("it does not fit under cache.max_size ({})", text::size(self.max_size))),
+            false => full(format!("the disk has only {} free", text::size(free))),
+        };
+        // When something else has filled the disk, emptying the cache would only feed it.
+        if charge > self.max_size || free < headroom / 2 && over_disk > charged / 10 {
+            return no_room();
+        }
+        let victims = self.ledger.victims(self.max_size / 10);
+        if victims.iter().map(|(_, charge)| charge).sum::<u64>() < needed {
+            return no_room();
+        }
+        if self.evict(victims, needed) < needed { no_room() } else { Ok(()) }
+    }
+
+    /// Goes a twentieth further than needed, so that the next blobs need no scan. Returns what it freed.
+    fn evict(&self, victims: Vec<(Victim, u64)>, needed: u64) -> u64 {
+        let (mut freed, wanted) = (0, needed + self.ledger.charged() / 20);
+        for (victim, charge) in victims {
+            if freed >= needed && freed + charge > wanted {
+                break;
+            }
+            let removed = match victim {
+                Victim::Partial(digest) => {
+                    self.ledger.claim_partial(&digest).map(|_| self.discard_partial(&digest)).is_some()
+                }
+                Victim::Blob(digest) => self.evict_blob(&digest),
+            };
+            freed += if removed { charge } else { 0 };
+        }
+        freed
+    }
+
+    fn evict_blob(&self, digest: &Digest) -> bool {
+        let _guard = self.guard(digest);
+        let is_free = !self.ledger.is_leased(digest);
+        is_free
+            && self
+                .unlink(digest)
+                .inspect_err(|error| warn!("cannot evict {digest}: {error}"))
+                .inspect(|()| METRICS.evictions.inc())
+                .is_ok()
+    }
+
+    /// Removes a claimed partial file, and ends the claim.
+    pub(super) fn discard_partial(&self, digest: &Digest) {
+        // Whatever cannot be removed now is cleared at the next start.
+        let _ = fs::remove_file(self.layout.checkpoint(digest));
+        let _ = fs::remove_file(self.layout.partial(digest));
+        self.ledger.release_partial(digest, false);
+    }
+}
