@@ -1,0 +1,118 @@
+//! Blobs: stored once, and served only through a repository known to hold them.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::time::{Instant, timeout_at};
+
+use super::{
+    Blob, Cache, Error, Outcome, Pass,
+    fill::{Fill, Progress},
+};
+use crate::{
+    oci::{Digest, Repository},
+    store::{Record, Stored},
+    upstream::Subject,
+};
+
+/// containerd waits 30 s for headers. The download itself goes on.
+const PATIENCE: Duration = Duration::from_secs(23);
+/// Each round but the last ends because somebody else's download did.
+const ROUNDS: usize = 8;
+
+impl Cache {
+    pub async fn blob(self: &Arc<Self>, pass: &Pass, digest: &Digest) -> Result<(Blob, Outcome), Error> {
+        let (deadline, lease) = (Instant::now() + PATIENCE, self.store.lease(digest));
+        for _ in 0..ROUNDS {
+            if let Some(stored) = self.stored(digest).await {
+                let outcome = self.claim_stored(pass, digest, &stored.record).await?;
+                return Ok((Blob::stored(self.clone(), digest.clone(), stored), outcome));
+            }
+            self.confirm(pass, &Subject::Blob(digest.clone())).await?;
+            let fill = self.fill(pass, digest)?;
+            let is_ours = fill.leader.key() == pass.key();
+            let mut progress = fill.progress();
+            let started =
+                timeout_at(deadline, progress.wait_for(|progress| !matches!(progress, Progress::Connecting))).await;
+            let state = started.map_err(|_| fill.silence())?.map_err(|_| Error::INTERRUPTED)?.clone();
+            match (state.size(), state) {
+                (Some(size), _) => {
+                    if !is_ours {
+                        self.claim_running(pass, digest, &fill).await?;
+                    }
+                    return Ok((
+                        Blob::filling(self.clone(), pass, digest.clone(), size, progress, lease),
+                        Outcome::Miss,
+                    ));
+                }
+                (None, Progress::Failed(error)) if is_ours => return Err(error),
+                // It is in the store by now, or it failed for another repository or login.
+                (None, _) => {}
+            }
+        }
+        Err(Error::Unavailable("other downloads of this blob keep failing"))
+    }
+
+    pub async fn blob_size(self: &Arc<Self>, pass: &Pass, digest: &Digest) -> Result<(u64, Outcome), Error> {
+        if let Some(Stored { record, .. }) = self.stored(digest).await {
+            return Ok((record.size, self.claim_stored(pass, digest, &record).await?));
+        }
+        self.confirm(pass, &Subject::Blob(digest.clone())).await?;
+        match pass.remote.blob_size(digest).await?.or_else(|| self.read_ahead.listed_size(pass.repository(), digest)) {
+            Some(size) => Ok((size, Outcome::Miss)),
+            None => self.blob(pass, digest).await.map(|(blob, outcome)| (blob.size, outcome)),
+        }
+    }
+
+    pub(super) async fn stored(&self, digest: &Digest) -> Option<Stored> {
+        let digest = self.store.contains(digest).then(|| digest.clone())?;
+        self.try_on_disk("open a blob", move |store| store.get(&digest)).await?
+    }
+
+    async fn claim_stored(self: &Arc<Self>, pass: &Pass, digest: &Digest, record: &Record) -> Result<Outcome, Error> {
+        let mut outcome = Outcome::Hit;
+        if !pass.opens(record) {
+            outcome = self.establish(pass, digest, &record.holders).await?;
+            self.add_holder(digest, pass.repository()).await;
+        }
+        self.store.touch(digest);
+        Ok(outcome)
+    }
+
+    async fn claim_running(self: &Arc<Self>, pass: &Pass, digest: &Digest, fill: &Fill) -> Result<(), Error> {
+        let leader = fill.leader.repository();
+        if leader != pass.repository() || !pass.is_proven() {
+            self.establish(pass, digest, std::slice::from_ref(leader)).await?;
+            if !fill.add_holder(pass.repository()) {
+                self.add_holder(digest, pass.repository()).await;
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes sure that the pass's repository holds a blob that came in through `holders`.
+    ///
+    /// Anyone can push a manifest that lists a digest, so a manifest vouches for public content only.
+    async fn establish(
+        self: &Arc<Self>,
+        pass: &Pass,
+        digest: &Digest,
+        holders: &[Repository],
+    ) -> Result<Outcome, Error> {
+        if pass.is_proven() && self.read_ahead.listed_size(pass.repository(), digest).is_some() {
+            for holder in holders {
+                if self.is_public(holder).await {
+                    return Ok(Outcome::Hit);
+                }
+            }
+        }
+        self.confirm(pass, &Subject::Blob(digest.clone())).await?;
+        pass.remote.blob_size(digest).await?;
+        self.prove(pass).await;
+        Ok(Outcome::Revalidated)
+    }
+
+    pub(super) async fn add_holder(&self, digest: &Digest, holder: &Repository) {
+        let (digest, holder) = (digest.clone(), holder.clone());
+        self.try_on_disk("record who holds a blob", move |store| store.add_holder(&digest, holder, None)).await;
+    }
+}

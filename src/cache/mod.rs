@@ -1,0 +1,146 @@
+//! The policy: what is answered from here, what is fetched, and who may have it.
+
+mod blobs;
+mod download;
+mod error;
+mod fill;
+mod gate;
+mod lists;
+mod manifests;
+mod plan;
+mod read_ahead;
+mod reader;
+mod relay;
+mod search;
+mod tags;
+mod upkeep;
+
+use std::sync::Arc;
+
+pub use error::Error;
+pub use gate::{Pass, Visitor};
+pub use reader::Blob;
+pub use search::Locator;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tracing::warn;
+
+use crate::{
+    config::Config,
+    oci::{Manifest, Reference, Repository},
+    store::Store,
+    task::blocking,
+    upstream::{Page, Subject, Upstreams},
+};
+
+pub struct Cache {
+    pub config: Arc<Config>,
+    pub store: Arc<Store>,
+    pub upstreams: Upstreams,
+    gate: gate::Gate,
+    homes: search::Homes,
+    manifests: manifests::Manifests,
+    tags: tags::Tags,
+    lists: lists::Lists,
+    fills: fill::Fills,
+    read_ahead: read_ahead::ReadAhead,
+    /// Work that must end tidily before the process does.
+    tasks: TaskTracker,
+    stopping: CancellationToken,
+}
+
+pub enum Content {
+    Manifest(Arc<Manifest>),
+    Blob(Blob),
+    /// All that a `HEAD` needs, for which nothing is downloaded.
+    BlobSize(u64),
+    Page(Page),
+}
+
+/// Where an answer came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Hit,
+    /// From here, after the upstream confirmed it.
+    Revalidated,
+    /// From here, because the upstream could not be asked.
+    Stale,
+    Miss,
+}
+
+impl Cache {
+    /// Takes the data directory. Blocks, and contacts nothing.
+    pub fn open(config: Arc<Config>) -> anyhow::Result<Arc<Self>> {
+        let upstreams = Upstreams::new(&config)?;
+        let gate = gate::Gate::new(&config)?;
+        let store = Store::open(&config.data_dir, config.cache.max_size.0)?;
+        Ok(Arc::new(Self {
+            store,
+            upstreams,
+            gate,
+            homes: search::Homes::new(),
+            manifests: manifests::Manifests::new(),
+            tags: tags::Tags::new(),
+            lists: lists::Lists::new(),
+            fills: fill::Fills::new(),
+            read_ahead: read_ahead::ReadAhead::new(),
+            tasks: TaskTracker::new(),
+            stopping: CancellationToken::new(),
+            config,
+        }))
+    }
+
+    async fn get_from(
+        self: &Arc<Self>,
+        repository: &Repository,
+        subject: &Subject,
+        head: bool,
+        visitor: &Visitor,
+    ) -> Result<(Content, Outcome), Error> {
+        let mut attempts = 0..2;
+        loop {
+            let pass = self.admit(repository, subject, visitor).await?;
+            match self.get_with(&pass, subject, head).await {
+                Err(Error::TurnedPrivate) if attempts.next().is_some() => {}
+                answer => return answer,
+            }
+        }
+    }
+
+    /// What a manifest hit does not need is boxed, which keeps every request's future small.
+    async fn get_with(
+        self: &Arc<Self>,
+        pass: &Pass,
+        subject: &Subject,
+        head: bool,
+    ) -> Result<(Content, Outcome), Error> {
+        fn wrap<T>(content: fn(T) -> Content, (value, outcome): (T, Outcome)) -> (Content, Outcome) {
+            (content(value), outcome)
+        }
+        Ok(match subject {
+            Subject::Manifest(Reference::Tag(tag)) => wrap(Content::Manifest, self.tagged(pass, tag).await?),
+            Subject::Manifest(Reference::Digest(digest)) => wrap(Content::Manifest, self.manifest(pass, digest).await?),
+            Subject::Blob(digest) if head => wrap(Content::BlobSize, Box::pin(self.blob_size(pass, digest)).await?),
+            Subject::Blob(digest) => {
+                let blob = Box::pin(self.blob(pass, digest)).await?;
+                self.read_ahead_of(pass, digest);
+                wrap(Content::Blob, blob)
+            }
+            Subject::List(listing) => wrap(Content::Page, Box::pin(self.page(pass, listing)).await?),
+        })
+    }
+
+    /// Runs `work` on the store, off the runtime's threads.
+    pub async fn on_disk<T: Send + 'static>(&self, work: impl FnOnce(&Arc<Store>) -> T + Send + 'static) -> T {
+        let store = self.store.clone();
+        blocking(move || work(&store)).await
+    }
+
+    /// Like [`Self::on_disk`], for work that a pull can do without: a failing disk is logged and no more.
+    async fn try_on_disk<T: Send + 'static>(
+        &self,
+        doing: &str,
+        work: impl FnOnce(&Arc<Store>) -> std::io::Result<T> + Send + 'static,
+    ) -> Option<T> {
+        self.on_disk(work).await.inspect_err(|error| warn!("cannot {doing}: {error}")).ok()
+    }
+}

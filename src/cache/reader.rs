@@ -1,0 +1,136 @@
+//! One client's way through a blob, whether it is stored, arriving, or only passing through.
+
+use std::{fs::File, ops::Range, sync::Arc};
+
+use bytes::Bytes;
+use tokio::sync::watch;
+
+use super::{Cache, Error, Pass, fill::Progress, relay::Relay};
+use crate::{
+    oci::Digest,
+    store::{self, Lease, Stored},
+    task::{Budget, Share, blocking},
+    upstream::Remote,
+};
+
+/// Large reads are the cheapest per byte, but a client that stops reading keeps its buffers.
+static READ_BUFFERS: Budget = Budget::new(16 << 20, 16 << 10, 256 << 10);
+
+pub struct Blob {
+    pub size: u64,
+    cache: Arc<Cache>,
+    digest: Digest,
+    /// What is still to be read.
+    span: Range<u64>,
+    source: Source,
+    share: Share,
+    _lease: Lease,
+}
+
+enum Source {
+    Stored(Arc<File>),
+    Filling { progress: watch::Receiver<Progress>, remote: Remote },
+    Relayed(Box<Relay>),
+}
+
+impl Blob {
+    pub(super) fn stored(cache: Arc<Cache>, digest: Digest, stored: Stored) -> Self {
+        Self::new(cache, digest, stored.record.size, Source::Stored(stored.file), stored.lease)
+    }
+
+    pub(super) fn filling(
+        cache: Arc<Cache>,
+        pass: &Pass,
+        digest: Digest,
+        size: u64,
+        progress: watch::Receiver<Progress>,
+        lease: Lease,
+    ) -> Self {
+        Self::new(cache, digest, size, Source::Filling { progress, remote: pass.remote.clone() }, lease)
+    }
+
+    fn new(cache: Arc<Cache>, digest: Digest, size: u64, source: Source, lease: Lease) -> Self {
+        Self { size, cache, digest, span: 0..size, source, share: READ_BUFFERS.join(), _lease: lease }
+    }
+
+    /// Reads only `span`, which must lie within the blob.
+    pub fn narrow(&mut self, span: Range<u64>) {
+        self.span = span;
+    }
+
+    pub fn remaining(&self) -> u64 {
+        self.span.end - self.span.start
+    }
+
+    /// The next bytes, or `None` at the end.
+    pub async fn next(&mut self) -> Result<Option<Bytes>, Error> {
+        if self.span.is_empty() {
+            return Ok(None);
+        }
+        let bytes = match &self.source {
+            Source::Stored(file) => match self.read(file, self.span.end).await {
+                Ok(bytes) => bytes,
+                Err(error) => return Err(self.drop_unreadable(error).await),
+            },
+            _ => Box::pin(self.next_unsettled()).await?,
+        };
+        self.span.start += bytes.len() as u64;
+        Ok(Some(bytes))
+    }
+
+    /// The reply's last byte waits for the digest check, so a corrupt blob can never look complete.
+    async fn next_unsettled(&mut self) -> Result<Bytes, Error> {
+        let Range { start, end } = self.span;
+        loop {
+            let (progress, remote) = match &mut self.source {
+                Source::Stored(file) => {
+                    return {
+                        let file = file.clone();
+                        self.read(&file, end).await
+                    };
+                }
+                Source::Relayed(relay) => return relay.next(start..end).await,
+                Source::Filling { progress, remote } => (progress, remote),
+            };
+            let has_news = |progress: &Progress| !matches!(progress, Progress::Streaming { written, .. } if start >= (end - 1).min(*written));
+            let state = progress.wait_for(has_news).await.map_err(|_| Error::INTERRUPTED)?.clone();
+            self.source = match state {
+                Progress::Streaming { file, written, .. } => return self.read(&file, written.min(end - 1)).await,
+                Progress::Verified { file, .. } => Source::Stored(file),
+                Progress::Uncached(handover) => match &handover.prefix {
+                    Some((file, length)) if start < (end - 1).min(*length) => {
+                        return self.read(file, (end - 1).min(*length)).await;
+                    }
+                    Some((file, length)) if start < *length => {
+                        handover.relay(remote, &self.digest).verify().await?;
+                        Source::Stored(file.clone())
+                    }
+                    _ => Source::Relayed(Box::new(handover.relay(remote, &self.digest))),
+                },
+                Progress::Failed(error) => return Err(error),
+                Progress::Connecting | Progress::AlreadyStored => return Err(Error::INTERRUPTED),
+            };
+        }
+    }
+
+    fn read(&self, file: &Arc<File>, limit: u64) -> impl Future<Output = Result<Bytes, Error>> + use<> {
+        let offset = self.span.start;
+        let length = (limit - offset).min(self.share.bytes() as u64) as usize;
+        let resident = store::read_if_resident(file, offset, length).ok_or_else(|| file.clone());
+        async move {
+            match resident {
+                Ok(bytes) => Ok(bytes),
+                Err(file) => Ok(blocking(move || store::read_at(&file, offset, length)).await?),
+            }
+        }
+    }
+
+    /// The client will ask again, and must then get a fresh copy.
+    fn drop_unreadable(&self, error: Error) -> impl Future<Output = Error> + use<> {
+        let (cache, digest) = (self.cache.clone(), self.digest.clone());
+        async move {
+            cache.try_on_disk("remove an unreadable blob", move |store| store.remove(&digest)).await;
+            error
+        }
+    }
+}

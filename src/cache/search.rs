@@ -1,0 +1,86 @@
+//! Finds the registry for a name that has none, and keeps the name there.
+
+use std::sync::Arc;
+
+use quick_cache::sync::Cache as Memory;
+use serde::{Deserialize, Serialize};
+
+use super::{Cache, Content, Error, Outcome, Visitor};
+use crate::{
+    oci::{Name, Registry, Repository},
+    upstream::Subject,
+};
+
+/// What a client said about where to look.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Locator {
+    In(Repository),
+    Search(Name),
+}
+
+pub struct Homes(Memory<Name, Registry>);
+
+impl Homes {
+    pub fn new() -> Self {
+        Self(Memory::new(16_384))
+    }
+}
+
+impl Cache {
+    /// Answers a client. With `head`, a blob is only measured.
+    pub async fn get(
+        self: &Arc<Self>,
+        locator: &Locator,
+        subject: &Subject,
+        head: bool,
+        visitor: &Visitor,
+    ) -> Result<(Content, Outcome), Error> {
+        let name = match locator {
+            Locator::In(repository) => return self.get_from(repository, subject, head, visitor).await,
+            Locator::Search(name) => name,
+        };
+        let home = self.home_of(name).await?;
+        let mut absence = None;
+        for registry in if home.is_some() { home.as_slice() } else { &self.config.routing.search } {
+            match self.get_from(&Repository::new(registry.clone(), name), subject, head, visitor).await {
+                Ok(found) => {
+                    if home.is_none() && matches!(subject, Subject::Manifest(_)) {
+                        self.settle(name, registry).await;
+                    }
+                    return Ok(found);
+                }
+                // Moving on after any other error could hand out a stranger's image of the same name.
+                Err(error) if error.is_absence() => absence = absence.or(Some(error)),
+                Err(error) => return Err(error),
+            }
+        }
+        Err(absence
+            .unwrap_or_else(|| Error::Unrouted(format!("{name} names no registry, and routing.search is empty"))))
+    }
+
+    async fn home_of(&self, name: &Name) -> Result<Option<Registry>, Error> {
+        if let Some(home) = self.homes.0.get(name) {
+            return Ok(Some(home));
+        }
+        let key = name.clone();
+        match self.on_disk(move |store| store.home_of(&key)).await {
+            Ok(home) => Ok(home.inspect(|home| self.homes.0.insert(name.clone(), home.clone()))),
+            // With one place to look, nothing can go astray.
+            Err(_) if self.config.routing.search.len() == 1 => Ok(None),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    async fn settle(&self, name: &Name, registry: &Registry) {
+        // Of two searches that end at once, the first decides.
+        let mut is_first = false;
+        let _ = self.homes.0.get_or_insert_with(name, || {
+            is_first = true;
+            Ok::<_, ()>(registry.clone())
+        });
+        if is_first {
+            let (name, registry) = (name.clone(), registry.clone());
+            self.try_on_disk("record where a name was found", move |store| store.set_home(&name, &registry)).await;
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! Tags: believed for `cache.tag_ttl`, then revalidated, and served stale when that fails.
+
+use std::{sync::Arc, time::Duration};
+
+use quick_cache::sync::Cache as Memory;
+use tokio::time::{Instant, timeout_at};
+
+use super::{Cache, Error, Outcome, Pass, manifests::Lookup};
+use crate::{
+    oci::{Digest, Manifest, Reference, Repository, Tag},
+    store::{TagRecord, now_millis},
+    task::Flight,
+    upstream::{Identity, Subject},
+};
+
+/// How long a request with a cached answer waits for a better one: normally, and during an outage.
+const PATIENCE: Duration = Duration::from_millis(2500);
+const PATIENCE_IN_OUTAGE: Duration = Duration::from_millis(300);
+/// Spares a failing upstream a question for every request.
+const REST_AFTER_FAILURE: Duration = Duration::from_secs(1);
+
+pub struct Tags(Memory<(Repository, Tag), Known>);
+
+#[derive(Clone)]
+struct Known {
+    record: TagRecord,
+    failed: Option<Instant>,
+}
+
+impl Tags {
+    pub fn new() -> Self {
+        Self(Memory::new(32_768))
+    }
+}
+
+impl Cache {
+    pub async fn tagged(self: &Arc<Self>, pass: &Pass, tag: &Tag) -> Result<(Arc<Manifest>, Outcome), Error> {
+        let mut cached = None;
+        if let Some(known) = self.known_tag(pass.repository(), tag).await
+            && let Some(manifest) = self.cached_manifest(pass, &known.record.digest).await
+        {
+            if self.config.cache.offline || is_within(known.record.seen, self.config.cache.tag_ttl.0) {
+                return Ok((manifest, Outcome::Hit));
+            }
+            if known.failed.is_some_and(|failed| failed.elapsed() < REST_AFTER_FAILURE) {
+                return Ok((manifest, Outcome::Stale));
+            }
+            cached = Some(manifest);
+        }
+        Box::pin(self.revalidated(pass, tag, cached)).await
+    }
+
+    async fn revalidated(
+        self: &Arc<Self>,
+        pass: &Pass,
+        tag: &Tag,
+        cached: Option<Arc<Manifest>>,
+    ) -> Result<(Arc<Manifest>, Outcome), Error> {
+        let (owned, is_cached) = (tag.clone(), cached.is_some());
+        let flight =
+            self.look_up(pass, Reference::Tag(tag.clone()), |cache, pass| cache.refresh_tag(pass, owned, is_cached));
+        match (answer_in_time(pass, flight, is_cached).await, cached) {
+            (Ok(fresh), Some(cached)) if fresh.digest == cached.digest => Ok((fresh, Outcome::Revalidated)),
+            (Ok(fresh), _) => Ok((fresh, Outcome::Miss)),
+            (Err(error), Some(cached)) if error.is_outage() => Ok((cached, Outcome::Stale)),
+            (Err(error), _) => Err(error),
+        }
+    }
+
+    async fn refresh_tag(self: Arc<Self>, pass: Pass, tag: Tag, is_cached: bool) -> Lookup {
+        let (repository, seen) = (pass.repository(), now_millis());
+        let lookup = self.ask_for_tag(&pass, &tag, is_cached).await;
+        match &lookup {
+            Ok(manifest) => self.set_tag(repository, &tag, TagRecord { digest: manifest.digest.clone(), seen }).await,
+            // One client's lack of access says nothing about the tag.
+            Err(_) if matches!(pass.remote.identity, Identity::Client(_)) => {}
+            Err(error) if error.is_absence() => self.forget_tag(repository, &tag).await,
+            Err(_) => {
+                let key = (repository.clone(), tag);
+                if let Some(known) = self.tags.0.peek(&key) {
+                    self.tags.0.insert(key, Known { failed: Some(Instant::now()), ..known });
+                }
+            }
+        }
+        lookup
+    }
+
+    /// A tag that is cached has probably not moved, and a `HEAD` finds that out without spending quota.
+    async fn ask_for_tag(self: &Arc<Self>, pass: &Pass, tag: &Tag, is_cached: bool) -> Lookup {
+        let reference = Reference::Tag(tag.clone());
+        self.confirm(pass, &Subject::Manifest(reference.clone())).await?;
+        let current: Option<Digest> = if is_cached { pass.remote.resolve(&reference).await? } else { None };
+        if let Some(digest) = current
+            && let Some(manifest) = self.cached_manifest(pass, &digest).await
+        {
+            return Ok(manifest);
+        }
+        self.fetch_manifest(pass, &reference).await
+    }
+
+    async fn known_tag(&self, repository: &Repository, tag: &Tag) -> Option<Known> {
+        let key = (repository.clone(), tag.clone());
+        if let Some(known) = self.tags.0.get(&key) {
+            return Some(known);
+        }
+        let load = async {
+            let (repository, tag) = key.clone();
+            let record = self.try_on_disk("read a tag", move |store| store.tag(&repository, &tag)).await.flatten();
+            record.map(|record| Known { record, failed: None }).ok_or(())
+        };
+        Box::pin(self.tags.0.get_or_insert_async(&key, load)).await.ok()
+    }
+
+    pub async fn set_tag(&self, repository: &Repository, tag: &Tag, record: TagRecord) {
+        let key = (repository.clone(), tag.clone());
+        let known = self.tags.0.peek(&key).map(|known| known.record);
+        if known.is_some_and(|known| known.seen > record.seen && known.seen <= now_millis()) {
+            return;
+        }
+        self.tags.0.insert(key.clone(), Known { record: record.clone(), failed: None });
+        // A tag that has not moved is not written again: after a restart it is merely revalidated.
+        self.try_on_disk("store a tag", move |store| match store.tag(&key.0, &key.1)? {
+            Some(stored) if stored.digest == record.digest => Ok(()),
+            _ => store.set_tag(&key.0, &key.1, &record),
+        })
+        .await;
+    }
+
+    pub async fn forget_tag(&self, repository: &Repository, tag: &Tag) {
+        let key = (repository.clone(), tag.clone());
+        let (repository, tag) = key.clone();
+        self.try_on_disk("remove a tag", move |store| store.remove_tag(&repository, &tag)).await;
+        self.tags.0.remove(&key);
+    }
+}
+
+/// Waits for a flight: to its end, or briefly if there is something to fall back on.
+pub async fn answer_in_time<T: Clone>(
+    pass: &Pass,
+    flight: Result<Flight<Result<T, Error>>, Error>,
+    has_fallback: bool,
+) -> Result<T, Error> {
+    let (flight, upstream) = (flight?, &pass.remote.upstream);
+    if !has_fallback {
+        return flight.answer().await.ok_or(Error::INTERRUPTED)?;
+    }
+    let was_failing = upstream.health.is_failing();
+    // Counted from the flight's start, so that only the first request waits.
+    let deadline = flight.started + if was_failing { PATIENCE_IN_OUTAGE } else { PATIENCE };
+    match timeout_at(deadline, flight.answer()).await {
+        Ok(answer) => answer.ok_or(Error::INTERRUPTED)?,
+        Err(_) => {
+            if !was_failing {
+                upstream.health.failed(&upstream.silence());
+            }
+            Err(upstream.silence().into())
+        }
+    }
+}
+
+/// Whether `millis` since 1970 is less than `age` ago. A time in the future is not trusted.
+pub fn is_within(millis: u64, age: Duration) -> bool {
+    now_millis().checked_sub(millis).is_some_and(|elapsed| u128::from(elapsed) < age.as_millis())
+}

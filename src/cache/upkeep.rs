@@ -1,0 +1,44 @@
+//! The chores between requests, and a tidy end.
+
+use std::{sync::Arc, time::Duration};
+
+use super::Cache;
+use crate::task::blocking;
+
+const TICK: Duration = Duration::from_secs(2);
+const TICKS_PER_FLUSH: u64 = 5;
+const TICKS_PER_SWEEP: u64 = 1800;
+
+impl Cache {
+    pub fn start_upkeep(self: &Arc<Self>) {
+        let cache = self.clone();
+        self.tasks.spawn(async move {
+            for tick in 0.. {
+                cache.tidy(tick).await;
+                if cache.stopping.run_until_cancelled(tokio::time::sleep(TICK)).await.is_none() {
+                    break;
+                }
+            }
+        });
+    }
+
+    /// Suspends downloads so that they can be resumed, and waits for verified ones to be stored.
+    pub async fn close(&self) {
+        self.stopping.cancel();
+        self.tasks.close();
+        self.tasks.wait().await;
+        self.on_disk(|store| store.flush()).await;
+    }
+
+    async fn tidy(&self, tick: u64) {
+        let keychain = self.gate.keychain.clone();
+        blocking(move || keychain.refresh()).await;
+        self.on_disk(|store| store.trim()).await;
+        if tick.is_multiple_of(TICKS_PER_FLUSH) {
+            self.on_disk(|store| store.flush()).await;
+        }
+        if tick % TICKS_PER_SWEEP == TICKS_PER_SWEEP - 1 {
+            self.try_on_disk("remove unused tags", |store| store.sweep_names()).await;
+        }
+    }
+}

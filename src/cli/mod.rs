@@ -1,0 +1,112 @@
+//! The command line: one file for each command.
+
+mod ca;
+mod config;
+mod serve;
+
+use std::{io::Write, path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use clap::{Args, Parser, Subcommand};
+
+use crate::{
+    config::{Config, Environment, Sources},
+    logging,
+};
+
+/// A caching pull-through OCI registry mirror for networks behind a corporate proxy.
+#[derive(Parser)]
+#[command(name = "pullthru", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the mirror
+    Serve,
+    /// Check the configuration and print the effective one, with secrets masked
+    Config,
+    /// Print the CA that nodes must trust
+    Ca(ca::Options),
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Configuration")]
+struct Settings {
+    /// A TOML file; none is needed [env: PULLTHRU_CONFIG]
+    #[arg(long, global = true, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Where the cache and the CA are kept
+    #[arg(long, global = true, value_name = "DIR")]
+    data_dir: Option<String>,
+    /// text or json
+    #[arg(long, global = true, value_name = "FORMAT")]
+    log_format: Option<String>,
+    /// Set any key outside [upstreams], as in cache.max_size=20GiB
+    #[arg(long, global = true, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+}
+
+/// Runs the command in the process's arguments.
+pub fn main() -> ExitCode {
+    let result = run(Cli::parse());
+    logging::flush();
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            let _ = writeln!(std::io::stderr(), "pullthru: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(Cli { command, settings }: Cli) -> Result<()> {
+    let config = Arc::new(settings.load()?);
+    logging::init(&config.log);
+    for entry in &config.egress.no_proxy.unusable {
+        tracing::warn!("ignoring {entry:?} in {}: it is not a domain, address or CIDR", config.egress.origins.no_proxy);
+    }
+    match command {
+        Command::Serve => block_on(serve::run(config)),
+        Command::Config => config::run(&config),
+        Command::Ca(options) => ca::run(&config, &options),
+    }
+}
+
+impl Settings {
+    fn load(self) -> Result<Config> {
+        let environment = Environment::of_process();
+        let mut flags = Vec::new();
+        for setting in &self.set {
+            let (key, value) = setting.split_once('=').context("--set takes KEY=VALUE, as in cache.max_size=20GiB")?;
+            flags.push((key.trim().to_owned(), value.to_owned()));
+        }
+        for (key, value) in [("data_dir", self.data_dir), ("log.format", self.log_format)] {
+            flags.extend(value.map(|value| (key.to_owned(), value)));
+        }
+        let file = self.config.or_else(|| environment.get("PULLTHRU_CONFIG").map(PathBuf::from));
+        Sources { file, environment, flags }.load()
+    }
+}
+
+fn block_on(command: impl Future<Output = Result<()>>) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().max_blocking_threads(128).build();
+    let runtime = runtime.context("cannot start threads")?;
+    let result = runtime.block_on(command);
+    // A stuck name lookup must not keep the process alive.
+    runtime.shutdown_timeout(Duration::from_secs(1));
+    result
+}
+
+/// Writes a result. A reader that has had enough, such as `head`, is no error.
+fn print(text: impl AsRef<[u8]>) -> Result<()> {
+    let mut stdout = std::io::stdout().lock();
+    match stdout.write_all(text.as_ref()).and_then(|()| stdout.flush()) {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error).context("cannot write to stdout"),
+        _ => Ok(()),
+    }
+}

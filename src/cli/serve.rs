@@ -1,0 +1,75 @@
+use std::sync::Arc;
+
+use anyhow::Result;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::{info, warn};
+
+use crate::{
+    config::Config,
+    server::{Role, Server},
+    tls,
+};
+
+pub async fn run(config: Arc<Config>) -> Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut stop_signal = async || {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    };
+    raise_file_limit();
+    let server = Server::start(config).await?;
+    announce(&server);
+    stop_signal().await;
+    tokio::select! {
+        () = server.stop() => {}
+        () = stop_signal() => server.cache.close().await,
+    }
+    info!("stopped");
+    Ok(())
+}
+
+/// The usual soft limit of 1024 is far below `limits.connections`.
+fn raise_file_limit() {
+    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}
+
+fn announce(server: &Server) {
+    let Server { config, cache, certificates, .. } = server;
+    info!("pullthru {} keeps its data in {}", env!("CARGO_PKG_VERSION"), config.data_dir);
+    for (role, address) in &server.addresses {
+        info!("listening for {role} on {address}");
+    }
+    for upstream in cache.upstreams.iter() {
+        let route = upstream.dialer().router.route(upstream.target());
+        match config.cache.offline {
+            true => info!("serving {} from the cache alone (cache.offline)", upstream.registry),
+            false => {
+                info!("mirroring {} from {}, reached {route} ({})", upstream.registry, upstream.target(), route.rule)
+            }
+        }
+    }
+    let authority = &certificates.authority;
+    info!(
+        "the CA is {}, with the SHA-256 fingerprint {}",
+        authority.path.display(),
+        tls::fingerprint(authority.certificate())
+    );
+
+    let is_on = |wanted| server.addresses.iter().any(|(role, _)| *role == wanted);
+    let has_users = config.access.htpasswd.get().is_some();
+    if is_on(Role::Http) && (has_users || cache.upstreams.iter().any(|upstream| upstream.client_credentials)) {
+        warn!("logins cross the plain listener (listen.http) unencrypted; keep it behind a proxy that speaks TLS");
+    }
+    if is_on(Role::Intercept) && has_users {
+        warn!(
+            "a login in a client's proxy URL crosses the plain intercept listener unencrypted; one from `docker login` does not"
+        );
+    }
+    if let Some(command) = server.setup_command() {
+        info!("next, on each node: {command}");
+    }
+}

@@ -1,0 +1,23 @@
+//! A caching pull-through OCI registry mirror for networks behind a corporate proxy.
+//!
+//! The product is the `pullthru` command. A request reads from top to bottom as
+//! `server → cache → (store | upstream → egress)`.
+
+mod cache;
+mod cli;
+mod config;
+mod egress;
+mod logging;
+mod metrics;
+mod oci;
+mod reload;
+mod server;
+mod store;
+mod task;
+mod text;
+mod tls;
+mod upstream;
+
+pub use cli::main;
+
+const USER_AGENT: &str = concat!("pullthru/", env!("CARGO_PKG_VERSION"));

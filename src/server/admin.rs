@@ -1,0 +1,27 @@
+//! The read-only listener for probes, Prometheus and people.
+
+use std::sync::Arc;
+
+use hyper::{Method, Request, Response, StatusCode, body::Incoming};
+
+use super::{
+    Server,
+    body::Body,
+    connection::Client,
+    reply::{TEXT, whole},
+};
+use crate::metrics::METRICS;
+
+pub async fn handle(server: Arc<Server>, _: Arc<Client>, request: Request<Incoming>) -> Response<Body> {
+    if !matches!(*request.method(), Method::GET | Method::HEAD) {
+        return whole(StatusCode::METHOD_NOT_ALLOWED, TEXT, "this listener is read-only\n");
+    }
+    match request.uri().path() {
+        "/healthz" => whole(StatusCode::OK, TEXT, "ok\n"),
+        // An upstream's outage does not count: that is when the mirror is needed most.
+        "/readyz" if server.draining.is_cancelled() => whole(StatusCode::SERVICE_UNAVAILABLE, TEXT, "shutting down\n"),
+        "/readyz" => whole(StatusCode::OK, TEXT, "ready\n"),
+        "/metrics" => whole(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", METRICS.render()),
+        _ => whole(StatusCode::NOT_FOUND, TEXT, "not found; try /metrics, /healthz or /readyz\n"),
+    }
+}

@@ -1,0 +1,143 @@
+//! A reply's body, which also writes the request's log line and metrics when it ends.
+
+use std::{
+    pin::Pin,
+    task::{Context, Poll},
+    time::Instant,
+};
+
+use bytes::Bytes;
+use hyper::{
+    Method, StatusCode, Uri,
+    body::{Frame, SizeHint},
+};
+use tokio_util::sync::ReusableBoxFuture;
+
+use super::connection::Counted;
+use crate::{
+    cache::{Blob, Error, Outcome},
+    logging::ACCESS,
+    metrics::METRICS,
+};
+
+#[derive(Default)]
+pub struct Body {
+    content: Content,
+    remaining: u64,
+    pub visit: Option<Visit>,
+}
+
+enum Content {
+    Whole(Bytes),
+    Stream { next: ReusableBoxFuture<'static, (Box<Blob>, Result<Option<Bytes>, Error>)>, waiting: Option<Counted> },
+}
+
+/// One request, from its arrival to its reply's last byte.
+pub struct Visit {
+    pub request: Counted,
+    pub started: Instant,
+    pub method: Method,
+    pub uri: Uri,
+    pub kind: &'static str,
+    /// `None` if the client left before there was a reply.
+    pub status: Option<StatusCode>,
+    pub outcome: Option<Outcome>,
+    pub error: Option<String>,
+    pub sent: u64,
+}
+
+impl Default for Content {
+    fn default() -> Self {
+        Self::Whole(Bytes::new())
+    }
+}
+
+impl From<Bytes> for Body {
+    fn from(bytes: Bytes) -> Self {
+        Self { remaining: bytes.len() as u64, content: Content::Whole(bytes), visit: None }
+    }
+}
+
+impl From<Blob> for Body {
+    fn from(blob: Blob) -> Self {
+        let remaining = blob.remaining();
+        let next = ReusableBoxFuture::new(read(Box::new(blob)));
+        Self { content: Content::Stream { next, waiting: None }, remaining, visit: None }
+    }
+}
+
+async fn read(mut blob: Box<Blob>) -> (Box<Blob>, Result<Option<Bytes>, Error>) {
+    let bytes = blob.next().await;
+    (blob, bytes)
+}
+
+impl hyper::body::Body for Body {
+    type Data = Bytes;
+    type Error = Error;
+
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
+        let Self { content, remaining, visit } = self.get_mut();
+        if *remaining == 0 {
+            return Poll::Ready(None);
+        }
+        let piece = match content {
+            Content::Whole(bytes) => Ok(Some(std::mem::take(bytes))),
+            Content::Stream { next, waiting } => {
+                let Poll::Ready((blob, piece)) = next.poll(cx) else {
+                    *waiting = visit.as_ref().map(|visit| visit.request.client().waiting());
+                    return Poll::Pending;
+                };
+                *waiting = None;
+                next.set(read(blob));
+                piece
+            }
+        };
+        let length = piece.iter().flatten().map(|bytes| bytes.len() as u64).sum::<u64>();
+        *remaining -= length;
+        if let Some(visit) = visit {
+            visit.sent += length;
+            visit.request.client().note_progress();
+            if let Err(error) = &piece {
+                visit.error = Some(error.to_string());
+            }
+        }
+        Poll::Ready(piece.map(|bytes| bytes.map(Frame::data)).transpose())
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.remaining == 0
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        SizeHint::with_exact(self.remaining)
+    }
+}
+
+impl Drop for Visit {
+    fn drop(&mut self) {
+        let elapsed = self.started.elapsed();
+        // nginx's code for a client that did not wait.
+        let status = self.status.as_ref().map_or("499", StatusCode::as_str);
+        let cache = match self.outcome {
+            Some(Outcome::Hit) => "hit",
+            Some(Outcome::Revalidated) => "revalidated",
+            Some(Outcome::Stale) => "stale",
+            Some(Outcome::Miss) => "miss",
+            None => "none",
+        };
+        METRICS.requests.with_label_values(&[self.kind, status, cache]).inc();
+        METRICS.request_duration.with_label_values(&[self.kind]).observe(elapsed.as_secs_f64());
+        METRICS.served_bytes.with_label_values(&[cache]).inc_by(self.sent);
+        tracing::info!(
+            target: ACCESS,
+            client = %self.request.client().address,
+            method = %self.method,
+            path = %self.uri.path_and_query().map_or("", |path| path.as_str()),
+            status = self.status.map_or(499, |status| status.as_u16()),
+            cache = %cache,
+            bytes = self.sent,
+            micros = elapsed.as_micros() as u64,
+            error = self.error.as_deref(),
+        );
+    }
+}

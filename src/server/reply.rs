@@ -1,0 +1,121 @@
+//! Builds replies, and is the only place where errors become HTTP.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use hyper::{
+    Response, StatusCode,
+    header::{self, HeaderName, HeaderValue},
+};
+use serde_json::json;
+
+use super::{body::Body, route::Malformed};
+use crate::{
+    cache::Error,
+    upstream::{self, Subject},
+};
+
+pub const JSON: &str = "application/json";
+pub const TEXT: &str = "text/plain; charset=utf-8";
+pub const BASIC_CHALLENGE: &str = "Basic realm=\"pullthru\"";
+const DEFAULT_RETRY_AFTER: Duration = Duration::from_secs(10);
+
+/// An error in the distribution spec's terms.
+pub struct Problem {
+    pub status: StatusCode,
+    pub code: &'static str,
+    pub message: String,
+    pub header: Option<(HeaderName, String)>,
+}
+
+pub fn whole(status: StatusCode, media_type: &'static str, body: impl Into<Bytes>) -> Response<Body> {
+    let body = body.into();
+    sized(status, HeaderValue::from_static(media_type), body.len() as u64, body.into())
+}
+
+/// The length is set by hand, so that a `HEAD` has it too.
+pub fn sized(status: StatusCode, media_type: HeaderValue, length: u64, body: Body) -> Response<Body> {
+    let mut reply = Response::new(body);
+    *reply.status_mut() = status;
+    let headers = reply.headers_mut();
+    headers.reserve(8);
+    headers.insert(header::CONTENT_TYPE, media_type);
+    headers.insert(header::CONTENT_LENGTH, length.into());
+    reply
+}
+
+/// Text that no header can carry is left out.
+pub fn set(reply: &mut Response<Body>, name: HeaderName, value: impl TryInto<HeaderValue>) {
+    if let Ok(value) = value.try_into() {
+        reply.headers_mut().insert(name, value);
+    }
+}
+
+impl Problem {
+    pub fn new(status: StatusCode, code: &'static str, message: impl ToString) -> Self {
+        Self { status, code, message: message.to_string(), header: None }
+    }
+
+    pub fn with(self, name: HeaderName, value: impl ToString) -> Self {
+        Self { header: Some((name, value.to_string())), ..self }
+    }
+
+    pub fn login_required(message: impl ToString) -> Self {
+        Self::new(StatusCode::UNAUTHORIZED, "UNAUTHORIZED", message).with(header::WWW_AUTHENTICATE, BASIC_CHALLENGE)
+    }
+
+    pub fn unavailable(message: impl ToString) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, "UNAVAILABLE", message).with(header::RETRY_AFTER, 1)
+    }
+
+    pub fn of(error: Error, subject: &Subject) -> Self {
+        let unknown = match subject {
+            Subject::Manifest(_) => "MANIFEST_UNKNOWN",
+            Subject::Blob(_) => "BLOB_UNKNOWN",
+            Subject::List(_) => "NAME_UNKNOWN",
+        };
+        match &error {
+            Error::Upstream(upstream::Error::NotFound(_) | upstream::Error::Refused(_) | upstream::Error::Offline) => {
+                Self::new(StatusCode::NOT_FOUND, unknown, error)
+            }
+            Error::Upstream(upstream::Error::Busy { rate_limited: true, retry_after, .. }) => {
+                let seconds = retry_after.unwrap_or(DEFAULT_RETRY_AFTER).as_secs().max(1);
+                Self::new(StatusCode::TOO_MANY_REQUESTS, "TOOMANYREQUESTS", error).with(header::RETRY_AFTER, seconds)
+            }
+            Error::Upstream(failure) if failure.timed_out() => {
+                Self::new(StatusCode::GATEWAY_TIMEOUT, "UNAVAILABLE", error)
+            }
+            Error::Upstream(_) => Self::new(StatusCode::BAD_GATEWAY, "UNAVAILABLE", error),
+            Error::Unrouted(_) => Self::new(StatusCode::NOT_FOUND, "NAME_UNKNOWN", error),
+            Error::Denied(_) => Self::new(StatusCode::FORBIDDEN, "DENIED", error),
+            Error::LoginRequired(_) => Self::login_required(error),
+            Error::TurnedPrivate | Error::Unavailable(_) | Error::Disk(_) => Self::unavailable(error),
+        }
+    }
+
+    pub fn reply(&self) -> Response<Body> {
+        let body = json!({ "errors": [{ "code": self.code, "message": self.message }] });
+        let mut reply = whole(self.status, JSON, format!("{body}\n"));
+        if let Some((name, value)) = &self.header {
+            set(&mut reply, name.clone(), value);
+        }
+        reply
+    }
+}
+
+impl From<Malformed> for Problem {
+    fn from(malformed: Malformed) -> Self {
+        match malformed {
+            Malformed::Path => Self::new(
+                StatusCode::NOT_FOUND,
+                "UNSUPPORTED",
+                "there is no such route; the registry API is under /v2/",
+            ),
+            Malformed::Name(invalid) => Self::new(StatusCode::BAD_REQUEST, "NAME_INVALID", invalid),
+            Malformed::Digest(invalid) => Self::new(StatusCode::BAD_REQUEST, "DIGEST_INVALID", invalid),
+            // The conformance suite wants a 404 here.
+            Malformed::Tag(invalid) => Self::new(StatusCode::NOT_FOUND, "MANIFEST_UNKNOWN", invalid),
+            Malformed::Query(problem) => Self::new(StatusCode::BAD_REQUEST, "UNSUPPORTED", problem),
+        }
+    }
+}
