@@ -4,11 +4,11 @@ mod admin;
 mod api;
 mod body;
 mod connection;
-mod htpasswd;
-mod intercept;
+pub(crate) mod htpasswd;
+pub(crate) mod intercept;
 mod listener;
 mod reply;
-mod route;
+pub(crate) mod route;
 
 use std::{
     net::SocketAddr,
