@@ -7,6 +7,9 @@ mod cache;
 mod cli;
 mod config;
 mod egress;
+#[cfg(feature = "internals")]
+#[doc(hidden)]
+pub mod internals;
 mod logging;
 mod metrics;
 mod oci;
@@ -14,6 +17,8 @@ mod reload;
 mod server;
 mod store;
 mod task;
+#[cfg(test)]
+mod tests;
 mod text;
 mod tls;
 mod upstream;

@@ -7,7 +7,7 @@ mod fill;
 mod gate;
 mod lists;
 mod manifests;
-mod plan;
+pub(crate) mod plan;
 mod read_ahead;
 mod reader;
 mod relay;

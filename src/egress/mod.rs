@@ -4,7 +4,7 @@ mod dial;
 mod error;
 mod pool;
 mod route;
-mod tunnel;
+pub(crate) mod tunnel;
 
 pub use dial::{Connection, Dialer, Step};
 pub use error::{Error, Hop};

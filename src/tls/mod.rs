@@ -1,8 +1,8 @@
 //! Whom we trust, and which certificate answers which name.
 
 mod authority;
-mod constraints;
-mod pem;
+pub(crate) mod constraints;
+pub(crate) mod pem;
 mod serving;
 mod summary;
 mod trust;

@@ -82,7 +82,7 @@ impl Keychain {
         accounts.store.is_some() || accounts.find(repository).is_some()
     }
 
-    pub(super) async fn login(&self, repository: &Repository) -> Result<Option<Arc<Login>>, String> {
+    pub(crate) async fn login(&self, repository: &Repository) -> Result<Option<Arc<Login>>, String> {
         let accounts = self.accounts.load_full();
         match (accounts.find(repository), &accounts.store) {
             (Some(Source::Inline(login)), _) => Ok(Some(login.clone())),

@@ -2,13 +2,13 @@
 
 mod challenge;
 mod error;
-mod exchange;
+pub(crate) mod exchange;
 mod health;
 mod helper;
-mod keychain;
+pub(crate) mod keychain;
 mod login;
-mod remote;
-mod retry;
+pub(crate) mod remote;
+pub(crate) mod retry;
 mod token;
 mod transfer;
 

@@ -1,0 +1,3 @@
+//! What the fuzz targets and benches reach for. Not a stable interface.
+
+pub use crate::oci::ByteRange;
