@@ -5,6 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use hyper::{
     Response, StatusCode,
+    ext::ReasonPhrase,
     header::{self, HeaderName, HeaderValue},
 };
 use serde_json::json;
@@ -18,6 +19,7 @@ use crate::{
 pub const JSON: &str = "application/json";
 pub const TEXT: &str = "text/plain; charset=utf-8";
 pub const BASIC_CHALLENGE: &str = "Basic realm=\"pullthru\"";
+const MAX_REASON: usize = 400;
 const DEFAULT_RETRY_AFTER: Duration = Duration::from_secs(10);
 
 /// An error in the distribution spec's terms.
@@ -96,6 +98,14 @@ impl Problem {
     pub fn reply(&self) -> Response<Body> {
         let body = json!({ "errors": [{ "code": self.code, "message": self.message }] });
         let mut reply = whole(self.status, JSON, format!("{body}\n"));
+        // containerd, podman and Docker show a 5xx's status line and never its body.
+        if self.status.is_server_error() {
+            let cause: String = self.message.chars().filter(|c| (' '..='~').contains(c)).take(MAX_REASON).collect();
+            let line = format!("{}: {cause}", self.status.canonical_reason().unwrap_or_default());
+            if let Ok(reason) = ReasonPhrase::try_from(line) {
+                reply.extensions_mut().insert(reason);
+            }
+        }
         if let Some((name, value)) = &self.header {
             set(&mut reply, name.clone(), value);
         }
