@@ -6,6 +6,7 @@
 mod cache;
 mod cli;
 mod config;
+mod doctor;
 mod egress;
 #[cfg(feature = "internals")]
 #[doc(hidden)]
@@ -15,6 +16,7 @@ mod metrics;
 mod oci;
 mod reload;
 mod server;
+mod setup;
 mod store;
 mod task;
 #[cfg(test)]

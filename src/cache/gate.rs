@@ -150,17 +150,11 @@ impl Cache {
 
     /// The upstream of a repository that the policy allows.
     pub fn upstream_for(&self, repository: &Repository) -> Result<&Arc<Upstream>, Error> {
-        let (registry, access) = (repository.registry(), &self.config.access);
+        let registry = repository.registry();
         let upstream = self.upstreams.get(registry).ok_or_else(|| {
             Error::Unrouted(format!("{registry} is not mirrored here; an [upstreams.\"{registry}\"] table adds it"))
         })?;
-        if access.deny.matches(repository) {
-            return Err(Error::Denied(format!("{repository} is refused by access.deny")));
-        }
-        if !access.allow.is_empty() && !access.allow.matches(repository) {
-            return Err(Error::Denied(format!("{repository} is not listed in access.allow")));
-        }
-        Ok(upstream)
+        self.config.access.refusal(repository).map_or(Ok(upstream), |refusal| Err(Error::Denied(refusal)))
     }
 
     /// Comes before asking the upstream, so that an account cannot leak what has just turned private.

@@ -5,6 +5,7 @@ mod download;
 mod error;
 mod fill;
 mod gate;
+mod image;
 mod lists;
 mod manifests;
 pub(crate) mod plan;
@@ -19,6 +20,7 @@ use std::sync::Arc;
 
 pub use error::Error;
 pub use gate::{Pass, Visitor};
+pub use image::Image;
 pub use reader::Blob;
 pub use search::Locator;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};

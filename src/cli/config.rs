@@ -7,5 +7,6 @@ pub fn run(config: &Config) -> Result<()> {
     Trust::load(&config.egress.ca_files)?;
     Keychain::open(config)?;
     server::Users::open(config)?;
+    config.egress.warnings().try_for_each(super::note)?;
     super::print(toml::to_string(config)?)
 }

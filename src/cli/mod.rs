@@ -2,15 +2,18 @@
 
 mod ca;
 mod config;
+mod doctor;
+mod health;
 mod serve;
+mod setup;
 
 use std::{io::Write, path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
 
 use crate::{
-    config::{Config, Environment, Sources},
+    config::{Config, Environment, LogLevel, Sources},
     logging,
 };
 
@@ -32,6 +35,14 @@ enum Command {
     Config,
     /// Print the CA that nodes must trust
     Ca(ca::Options),
+    /// Print or install what a client needs to use the mirror
+    Setup(setup::Options),
+    /// Walk each hop to the upstreams, and list the hosts that a firewall must allow
+    Doctor(doctor::Options),
+    /// Succeed if the mirror on this machine is ready
+    Health,
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
 }
 
 #[derive(Args)]
@@ -66,14 +77,25 @@ pub fn main() -> ExitCode {
 
 fn run(Cli { command, settings }: Cli) -> Result<()> {
     let config = Arc::new(settings.load()?);
-    logging::init(&config.log);
-    for entry in &config.egress.no_proxy.unusable {
-        tracing::warn!("ignoring {entry:?} in {}: it is not a domain, address or CIDR", config.egress.origins.no_proxy);
+    let mut log = config.log.clone();
+    if !matches!(command, Command::Serve) && log.level != LogLevel::Debug {
+        // The other commands say themselves what went wrong.
+        log.level = LogLevel::Error;
     }
+    logging::init(&log);
+
     match command {
         Command::Serve => block_on(serve::run(config)),
         Command::Config => config::run(&config),
         Command::Ca(options) => ca::run(&config, &options),
+        Command::Setup(options) => block_on(setup::run(&config, options)),
+        Command::Doctor(options) => block_on(doctor::run(&config, options)),
+        Command::Health => block_on(health::run(&config)),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "pullthru", &mut script);
+            print(script)
+        }
     }
 }
 
@@ -100,6 +122,11 @@ fn block_on(command: impl Future<Output = Result<()>>) -> Result<()> {
     // A stuck name lookup must not keep the process alive.
     runtime.shutdown_timeout(Duration::from_secs(1));
     result
+}
+
+/// Writes a remark that is no part of the result.
+fn note(line: impl std::fmt::Display) -> Result<()> {
+    writeln!(std::io::stderr(), "{line}").context("cannot write to stderr")
 }
 
 /// Writes a result. A reader that has had enough, such as `head`, is no error.

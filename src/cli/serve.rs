@@ -59,6 +59,7 @@ fn announce(server: &Server) {
         tls::fingerprint(authority.certificate())
     );
 
+    config.egress.warnings().for_each(|warning| warn!("{warning}"));
     let is_on = |wanted| server.addresses.iter().any(|(role, _)| *role == wanted);
     let has_users = config.access.htpasswd.get().is_some();
     if is_on(Role::Http) && (has_users || cache.upstreams.iter().any(|upstream| upstream.client_credentials)) {

@@ -42,6 +42,10 @@ impl HostList {
         self.entries.is_empty()
     }
 
+    pub fn entries(&self) -> impl Iterator<Item = &str> {
+        self.entries.iter().map(|entry| entry.text.as_str())
+    }
+
     /// The first entry that matches. Networks match only a host that is written as an address.
     pub fn find(&self, host: &str, port: u16) -> Option<&str> {
         let host = host.trim_matches(['[', ']']).trim_end_matches('.').to_ascii_lowercase();
@@ -91,7 +95,7 @@ impl Hosts {
 
 impl Serialize for HostList {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_seq(self.entries.iter().map(|entry| &entry.text))
+        serializer.collect_seq(self.entries())
     }
 }
 

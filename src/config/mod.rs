@@ -15,7 +15,7 @@ pub use proxy::{Proxy, ProxyChoice, ProxyKind};
 use serde::{Deserialize, Serialize};
 pub use values::{Address, BaseUrl, FilePath, Optional, ServerName, Size, Span};
 
-use crate::oci::Registry;
+use crate::oci::{Registry, Repository};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -150,6 +150,28 @@ pub struct Upstream {
     pub url: Optional<BaseUrl>,
     pub proxy: Optional<ProxyChoice>,
     pub client_credentials: bool,
+}
+
+impl Egress {
+    /// One for each entry of `NO_PROXY` that matches nothing.
+    pub fn warnings(&self) -> impl Iterator<Item = String> {
+        let origin = self.origins.no_proxy;
+        self.no_proxy
+            .unusable
+            .iter()
+            .map(move |entry| format!("ignoring {entry:?} in {origin}: it is not a domain, address or CIDR"))
+    }
+}
+
+impl Access {
+    /// Why `allow` and `deny` rule a repository out, if they do.
+    pub fn refusal(&self, repository: &Repository) -> Option<String> {
+        if self.deny.matches(repository) {
+            return Some(format!("{repository} is refused by access.deny"));
+        }
+        (!self.allow.is_empty() && !self.allow.matches(repository))
+            .then(|| format!("{repository} is not listed in access.allow"))
+    }
 }
 
 impl Default for Listen {

@@ -1,6 +1,6 @@
 use std::{fmt, str::FromStr};
 
-use percent_encoding::percent_decode_str;
+use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use url::Url;
 
 /// A proxy, or the explicit choice of none.
@@ -26,6 +26,23 @@ pub enum ProxyKind {
     Https,
     /// Names are always resolved by the proxy, since networks that need one rarely have public DNS.
     Socks5,
+}
+
+impl Proxy {
+    /// For another program's configuration, never for a message.
+    pub fn url_with_login(&self) -> String {
+        let encode = |part| utf8_percent_encode(part, NON_ALPHANUMERIC);
+        let login = self.login.as_ref().map(|(user, password)| format!("{}:{}@", encode(user), encode(password)));
+        format!("{}://{}{self}", self.scheme(), login.unwrap_or_default())
+    }
+
+    fn scheme(&self) -> &'static str {
+        match self.kind {
+            ProxyKind::Http => "http",
+            ProxyKind::Https => "https",
+            ProxyKind::Socks5 => "socks5",
+        }
+    }
 }
 
 impl FromStr for ProxyChoice {
@@ -81,13 +98,9 @@ impl fmt::Display for Proxy {
 impl fmt::Display for ProxyChoice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self::Through(proxy) = self else { return f.write_str("direct") };
-        let scheme = match proxy.kind {
-            ProxyKind::Http => "http",
-            ProxyKind::Https => "https",
-            ProxyKind::Socks5 => "socks5",
-        };
+
         // Some proxies take a token as the user name, so that is masked too.
         let login = if proxy.login.is_some() { "***:***@" } else { "" };
-        write!(f, "{scheme}://{login}{proxy}")
+        write!(f, "{}://{login}{proxy}", proxy.scheme())
     }
 }

@@ -47,7 +47,7 @@ pub enum Step {
     Resolved { name: String, addresses: Vec<SocketAddr> },
     Connected(SocketAddr),
     Tunnelled,
-    Secured { name: String, chain: Vec<rustls::pki_types::CertificateDer<'static>>, leaf: Option<Summary> },
+    Secured { name: String, leaf: Option<Summary> },
 }
 
 /// One connection in the making.
@@ -131,8 +131,8 @@ impl Attempt<'_> {
             }
             None => self.error(Hop::Tls, format!("{with}{error}")).transient(),
         })?;
-        let chain = stream.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
-        (self.watch)(Step::Secured { name: host.to_owned(), leaf: chain.first().and_then(Summary::of), chain });
+        let leaf = stream.get_ref().1.peer_certificates().and_then(|chain| Summary::of(chain.first()?));
+        (self.watch)(Step::Secured { name: host.to_owned(), leaf });
         Ok(Box::new(stream))
     }
 

@@ -4,7 +4,7 @@ use oci_spec::image as spec;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::Digest;
+use super::{Digest, Platform};
 
 pub const MAX_MANIFEST_SIZE: usize = 4 << 20;
 pub const OCI_INDEX: &str = "application/vnd.oci.image.index.v1+json";
@@ -35,8 +35,7 @@ pub struct Manifest {
 pub struct Descriptor {
     pub digest: Digest,
     pub size: u64,
-    /// `os/architecture[/variant]`.
-    pub platform: Option<String>,
+    pub platform: Option<Platform>,
     /// Clients fetch a foreign layer from its own URLs, and the registry may not have it.
     pub foreign: bool,
 }
@@ -88,11 +87,11 @@ impl Descriptor {
     fn parse(json: &Value) -> Option<Self> {
         let descriptor = spec::Descriptor::deserialize(json).ok()?;
         let platform = descriptor.platform().as_ref().map(|platform| {
-            let base = format!("{}/{}", platform.os(), platform.architecture());
-            match platform.variant() {
-                Some(variant) => format!("{base}/{variant}"),
-                None => base,
-            }
+            Platform::new(
+                &platform.os().to_string(),
+                &platform.architecture().to_string(),
+                platform.variant().as_deref(),
+            )
         });
         Some(Self {
             digest: descriptor.digest().as_ref().parse().ok()?,

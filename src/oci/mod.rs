@@ -3,12 +3,14 @@
 mod digest;
 mod manifest;
 mod name;
+mod platform;
 mod range;
 mod reference;
 
 pub use digest::{Algorithm, Digest, Hasher};
 pub use manifest::{ACCEPTED_TYPES, Descriptor, MAX_MANIFEST_SIZE, Manifest, OCI_INDEX};
 pub use name::{Name, Registry, Repository};
+pub use platform::Platform;
 pub use range::{ByteRange, ContentRange};
 pub use reference::{Reference, Tag};
 

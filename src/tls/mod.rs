@@ -10,7 +10,7 @@ mod trust;
 use std::sync::{Arc, LazyLock};
 
 pub use authority::Authority;
-pub use pem::{encode as to_pem, read_certificates};
+pub use pem::{certificates, encode as to_pem, read_certificates};
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
 pub use serving::Certificates;
 pub use summary::{Summary, fingerprint};

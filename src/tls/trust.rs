@@ -27,6 +27,7 @@ pub struct Trust {
     roots: RootCertStore,
     /// Trusted as roots, and also as a server's own certificate.
     listed: Vec<CertificateDer<'static>>,
+    anyone: bool,
 }
 
 /// Why a server's certificate was refused, with its issuer, which is what gives an inspecting proxy away.
@@ -53,7 +54,12 @@ impl Trust {
     pub fn new(roots: Vec<CertificateDer<'static>>, listed: Vec<CertificateDer<'static>>) -> Self {
         let mut store = RootCertStore::empty();
         store.add_parsable_certificates(roots.into_iter().chain(listed.iter().cloned()));
-        Self { roots: store, listed }
+        Self { roots: store, listed, anyone: false }
+    }
+
+    /// Only for fetching something public that is then checked by other means.
+    pub fn anyone() -> Self {
+        Self { anyone: true, ..Self::new(Vec::new(), Vec::new()) }
     }
 
     pub fn into_client_config(self) -> Arc<ClientConfig> {
@@ -74,6 +80,9 @@ impl Trust {
         name: &ServerName<'_>,
         now: UnixTime,
     ) -> Result<(), Error> {
+        if self.anyone {
+            return Ok(());
+        }
         let parsed = ParsedCertificate::try_from(leaf)?;
         if self.listed.iter().any(|listed| listed == leaf) {
             // webpki refuses a leaf marked as a CA, which is what `openssl req -x509` makes.

@@ -1,6 +1,6 @@
 //! How an upstream has been doing, for the log, the metrics and the operator.
 
-use std::time::SystemTime;
+use std::{fmt, time::SystemTime};
 
 use hyper::{HeaderMap, header::DATE};
 use parking_lot::Mutex;
@@ -123,7 +123,18 @@ impl Health {
     }
 }
 
+impl fmt::Display for Quota {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.remaining)?;
+        self.limit.iter().try_for_each(|limit| write!(f, " of {limit}"))
+    }
+}
+
 impl Quota {
+    pub fn is_low(self) -> bool {
+        self.alarm() > 0
+    }
+
     /// Rises at a fifth, at a twentieth and at nothing left, so that the log says so three times and no more.
     fn alarm(self) -> usize {
         let limit = self.limit.unwrap_or(100);

@@ -17,7 +17,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use anyhow::Result;
 pub use challenge::Challenge;
 pub use error::Error;
-pub use health::{Exchange, Health};
+pub use health::Health;
 pub use keychain::Keychain;
 pub use login::{Fingerprint, Identity, Login};
 pub use remote::{Listing, MAX_PAGE_SIZE, Page, Remote, Subject};

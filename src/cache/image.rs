@@ -1,0 +1,49 @@
+use std::{fmt, str::FromStr};
+
+use super::Locator;
+use crate::oci::{Invalid, Reference, Registry, Repository};
+
+/// An image as people write it: `nginx`, `quay.io/acme/app:1`, `app:1@sha256:…`.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Image {
+    pub locator: Locator,
+    pub reference: Reference,
+}
+
+impl Image {
+    pub fn new(repository: &Repository, reference: Reference) -> Self {
+        Self { locator: Locator::In(repository.clone()), reference }
+    }
+}
+
+impl FromStr for Image {
+    type Err = Invalid;
+
+    /// Unlike Docker's own rules, a name without a registry is left to `routing.search`.
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let text = text.strip_prefix("docker://").unwrap_or(text);
+        let (named, digest) = text.split_once('@').map_or((text, None), |(named, digest)| (named, Some(digest)));
+        let (name, tag) = named.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((named, "latest"));
+        let locator = match Registry::split_prefix(name) {
+            Some(_) => Locator::In(name.parse()?),
+            None => Locator::Search(name.parse()?),
+        };
+        let tag = Reference::Tag(tag.parse()?);
+        Ok(Self { locator, reference: digest.map(str::parse).transpose()?.map_or(tag, Reference::Digest) })
+    }
+}
+
+impl fmt::Display for Image {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.locator {
+            Locator::In(repository) => write!(f, "{repository}")?,
+            Locator::Search(name) => write!(f, "{name}")?,
+        }
+        match &self.reference {
+            Reference::Tag(tag) => write!(f, ":{tag}"),
+            Reference::Digest(digest) => write!(f, "@{digest}"),
+        }
+    }
+}
+
+crate::text::as_text!(Image);

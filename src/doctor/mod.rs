@@ -1,0 +1,263 @@
+//! Walks every hop of a pull with the mirror's own client, and says which one is broken.
+
+mod report;
+mod walk;
+
+use std::sync::Arc;
+
+use anyhow::Result;
+pub use report::{Report, Section, Status};
+
+use crate::{
+    cache::{Image, Locator},
+    config::Config,
+    egress::{Hop, Target},
+    oci::{Manifest, Platform, Reference, Registry, Repository},
+    text,
+    upstream::{Error, Identity, Keychain, Remote, Subject, Transfer, Trouble, Upstreams},
+};
+
+const FIRST_BYTES: u64 = 64 << 10;
+/// Tokens and certificates begin to fail at a few minutes.
+const TOLERATED_SKEW: i64 = 60;
+
+/// A registry may send a download to any of these, so a single pull does not show them all.
+const HUB_HOSTS: [&str; 4] = [
+    "auth.docker.io",
+    "production.cloudflare.docker.com",
+    "production.cloudfront.docker.com",
+    "docker-images-prod.6aa30f8b08e16409b46e0173d6de2f56.r2.cloudflarestorage.com",
+];
+const QUAY_HOSTS: [&str; 8] = [
+    "cdn.quay.io",
+    "cdn01.quay.io",
+    "cdn02.quay.io",
+    "cdn03.quay.io",
+    "cdn04.quay.io",
+    "cdn05.quay.io",
+    "cdn06.quay.io",
+    "quayio-production-s3.s3.amazonaws.com",
+];
+
+/// One image's examination at one registry.
+struct Visit<'a> {
+    config: &'a Config,
+    remote: Remote,
+    section: Section,
+    walked: Vec<Target>,
+    /// Whether the operator asked for this image, so that its absence is a failure.
+    is_named: bool,
+}
+
+/// Examines the images, or with none, every upstream. `finished` sees each section as it is ready.
+pub async fn examine(
+    config: &Config,
+    images: &[Image],
+    mut finished: impl FnMut(&Section) -> Result<()>,
+) -> Result<Report> {
+    let keychain = Arc::new(Keychain::open(config)?);
+    // The point is to see whether the way out works, even for a mirror that is told not to use it.
+    let mut online = config.clone();
+    online.cache.offline = false;
+    let samples = config.upstreams.keys().map(sample_image).collect::<Result<Vec<_>>>()?;
+    let mut report = Report::default();
+    for image in if images.is_empty() { &samples } else { images } {
+        let section = examine_image(&online, &keychain, image, !images.is_empty(), &mut report).await?;
+        finished(&section)?;
+        report.sections.push(section);
+    }
+    report.ok = !report.sections.iter().any(Section::has_failed);
+    Ok(report)
+}
+
+fn sample_image(registry: &Registry) -> Result<Image> {
+    let name = if registry.as_str() == "quay.io" { "prometheus/busybox" } else { "library/busybox" };
+    Ok(format!("{registry}/{name}").parse()?)
+}
+
+async fn examine_image(
+    config: &Config,
+    keychain: &Arc<Keychain>,
+    image: &Image,
+    is_named: bool,
+    report: &mut Report,
+) -> Result<Section> {
+    let candidates = match &image.locator {
+        Locator::In(repository) => vec![repository.clone()],
+        Locator::Search(name) => {
+            config.routing.search.iter().map(|registry| Repository::new(registry.clone(), name)).collect()
+        }
+    };
+    let mut section = Section { subject: image.to_string(), checks: Vec::new() };
+    section.add(
+        Status::Fail,
+        "route",
+        "its registry is not mirrored; add an [upstreams] table, or list one in routing.search",
+    );
+    // New clients each time, so that every image shows all of its hosts.
+    let upstreams = Upstreams::new(config)?;
+    for repository in candidates {
+        let Some(upstream) = upstreams.get(repository.registry()) else { continue };
+        let identity =
+            if keychain.covers(&repository) { Identity::Account(keychain.clone()) } else { Identity::Anonymous };
+        let subject = if is_named {
+            Image::new(&repository, image.reference.clone()).to_string()
+        } else {
+            upstream.registry.to_string()
+        };
+        let remote = upstream.remote(repository, identity);
+        let mut visit =
+            Visit { config, remote, section: Section { subject, checks: Vec::new() }, walked: Vec::new(), is_named };
+        let is_absent = visit.pull(&image.reference).await.is_err_and(|absent| absent);
+        visit.note_quota_and_clock();
+        report.firewall.extend(visit.walked.iter().map(Target::authority));
+        report.firewall.extend(visit.known_hosts().iter().map(|host| format!("{host}:443")));
+        section = visit.section;
+        if !is_absent {
+            break;
+        }
+    }
+    Ok(section)
+}
+
+impl Visit<'_> {
+    /// The error tells whether the image was merely absent.
+    async fn pull(&mut self, reference: &Reference) -> Result<(), bool> {
+        let remote = self.remote.clone();
+        if let Some(refusal) = self.config.access.refusal(&remote.repository).filter(|_| self.is_named) {
+            self.section.add(Status::Fail, "policy", refusal);
+            return Err(false);
+        }
+        self.walk(remote.upstream.target()).await?;
+
+        let manifest = self.image_manifest(reference).await;
+        self.walk_hosts(Hop::Token).await?;
+        let token_failed =
+            manifest.as_ref().is_err_and(|error| error.failure().is_some_and(|failure| failure.hop == Hop::Token));
+        let token_host = remote.upstream.health.state().hosts.into_iter().find(|host| host.hop == Hop::Token);
+        if let Some(host) = token_host.filter(|_| !token_failed) {
+            let whose = if matches!(remote.identity, Identity::Account(_)) {
+                "with access.credentials_file"
+            } else {
+                "anonymously"
+            };
+            self.section.add(Status::Ok, "token", format!("{} answered, asked {whose}", host.target));
+        }
+        self.walk_hosts(Hop::Cdn).await?;
+        let manifest = manifest.map_err(|error| self.fail(if token_failed { "token" } else { "manifest" }, &error))?;
+        self.section.add(
+            Status::Ok,
+            "manifest",
+            format!("{} ({})", manifest.digest, text::size(manifest.bytes.len() as u64)),
+        );
+        self.check_sharing(reference).await;
+
+        let Some(blob) = manifest.blobs().last() else { return Ok(()) };
+        let first_bytes = async {
+            Transfer::open(remote, blob.digest.clone(), 0, Some(FIRST_BYTES), &Trouble::default()).await?.next().await
+        };
+        let first_bytes = first_bytes.await;
+        self.walk_hosts(Hop::Cdn).await?;
+        first_bytes.map_err(|error| self.fail("cdn", &error))?;
+        let from = self.walked.last().map(Target::to_string).unwrap_or_default();
+        let hosts = self.remote.upstream.health.state().hosts;
+        let from = if hosts.iter().any(|host| host.hop == Hop::Cdn) { from } else { "the registry itself".into() };
+        self.section.add(Status::Ok, "cdn", format!("a layer's first bytes came from {from}"));
+        Ok(())
+    }
+
+    /// Of an index, this machine's platform, or else its first.
+    async fn image_manifest(&self, reference: &Reference) -> Result<Manifest, Error> {
+        let top = self.remote.manifest(reference).await?;
+        let here = Platform::of_this_machine();
+        let native =
+            top.children.iter().find(|child| child.platform.as_ref().is_some_and(|platform| here.covers(platform)));
+        match native.or(top.children.first()) {
+            Some(child) => self.remote.manifest(&Reference::Digest(child.digest.clone())).await,
+            None => Ok(top),
+        }
+    }
+
+    /// The account may see what the mirror's clients will not.
+    async fn check_sharing(&mut self, reference: &Reference) {
+        let Remote { upstream, repository, identity } = &self.remote;
+        if matches!(identity, Identity::Anonymous) || !self.is_named || self.config.access.share.matches(repository) {
+            return;
+        }
+        let anonymous = upstream.remote(repository.clone(), Identity::Anonymous);
+        if anonymous.check(&Subject::Manifest(reference.clone())).await.is_err_and(|error| error.is_absence()) {
+            match upstream.client_credentials {
+                true => {
+                    self.section.add(Status::Warn, "policy", "it is private, so each client needs a login of its own")
+                }
+                false => self.section.add(
+                    Status::Fail,
+                    "policy",
+                    "it is private, so clients are refused; list it in access.share",
+                ),
+            }
+        }
+    }
+
+    fn note_quota_and_clock(&mut self) {
+        let state = self.remote.upstream.health.state();
+        if let Some(quota) = state.quota {
+            let advice = if quota.is_low() { "; an account in access.credentials_file has more" } else { "" };
+            self.section.add(
+                if quota.is_low() { Status::Warn } else { Status::Ok },
+                "quota",
+                format!("{quota} pulls remain{advice}"),
+            );
+        }
+        if let Some(lead) = state.clock_lead.filter(|lead| lead.abs() > TOLERATED_SKEW) {
+            let (seconds, side) = (lead.abs(), if lead > 0 { "behind" } else { "ahead of" });
+            self.section.add(
+                Status::Warn,
+                "clock",
+                format!("this machine's clock is {seconds} s {side} the upstream's; check NTP"),
+            );
+        }
+    }
+
+    fn fail(&mut self, step: &'static str, error: &Error) -> bool {
+        match error {
+            _ if error.is_absence() && !self.is_named => {
+                self.section.add(Status::Ok, "registry", "it answers; name one of its images to test a download too");
+            }
+            Error::Refused(_) => {
+                self.section.add(Status::Fail, step, format!("{error}. Check the name, or set access.credentials_file"))
+            }
+            Error::NotFound(_) => self.section.add(Status::Fail, step, format!("{error}. Check the name and the tag")),
+            _ => self.section.add(Status::Fail, step, error),
+        }
+        error.is_absence()
+    }
+
+    /// Walks to the hosts that the client has turned to for `hop`.
+    async fn walk_hosts(&mut self, hop: Hop) -> Result<(), bool> {
+        for host in self.remote.upstream.health.state().hosts.iter().filter(|host| host.hop == hop) {
+            self.walk(&host.target).await?;
+        }
+        Ok(())
+    }
+
+    async fn walk(&mut self, target: &Target) -> Result<(), bool> {
+        if self.walked.contains(target) {
+            return Ok(());
+        }
+        self.walked.push(target.clone());
+        let is_public = !self.known_hosts().is_empty();
+        walk::connection(&mut self.section, self.remote.upstream.dialer(), target, is_public)
+            .await
+            .then_some(())
+            .ok_or(false)
+    }
+
+    fn known_hosts(&self) -> &'static [&'static str] {
+        match self.remote.upstream.target().host.as_str() {
+            "registry-1.docker.io" => &HUB_HOSTS,
+            "quay.io" => &QUAY_HOSTS,
+            _ => &[],
+        }
+    }
+}

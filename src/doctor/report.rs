@@ -1,0 +1,66 @@
+//! What the doctor found, for people and for programs.
+
+use std::{collections::BTreeSet, fmt::Write};
+
+use serde::Serialize;
+
+#[derive(Default, Serialize)]
+pub struct Report {
+    pub ok: bool,
+    pub sections: Vec<Section>,
+    /// `host:port` of everything that the mirror connects to.
+    pub firewall: BTreeSet<String>,
+}
+
+#[derive(Serialize)]
+pub struct Section {
+    pub subject: String,
+    pub checks: Vec<Check>,
+}
+
+#[derive(Serialize)]
+pub struct Check {
+    pub step: &'static str,
+    pub status: Status,
+    pub detail: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    Ok,
+    Warn,
+    Fail,
+}
+
+impl Section {
+    pub fn add(&mut self, status: Status, step: &'static str, detail: impl ToString) {
+        self.checks.push(Check { step, status, detail: detail.to_string() });
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.checks.iter().any(|check| check.status == Status::Fail)
+    }
+
+    pub fn render(&self, colour: bool) -> String {
+        let paint =
+            |code: &str, text: &str| if colour { format!("\x1b[{code}m{text}\x1b[0m") } else { text.to_owned() };
+        let mut text = paint("1", &self.subject) + "\n";
+        for Check { step, status, detail } in &self.checks {
+            let mark = match status {
+                Status::Ok => paint("32", "ok  "),
+                Status::Warn => paint("33", "warn"),
+                Status::Fail => paint("1;31", "FAIL"),
+            };
+            let _ = writeln!(text, "  {mark}  {step:<8}  {detail}");
+        }
+        text + "\n"
+    }
+}
+
+impl Report {
+    pub fn render_firewall(&self) -> String {
+        let hosts: String = self.firewall.iter().map(|host| format!("  {host}\n")).collect();
+        format!("Hosts that the firewall or proxy must allow:\n{hosts}")
+    }
+}

@@ -1,0 +1,102 @@
+//! Platforms that are configured through their API, for which we print documents.
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use super::{Mirror, Node};
+use crate::config::{Proxy, ProxyChoice};
+
+pub fn talos(mirror: &Mirror<'_>, node: &mut Node) -> Result<()> {
+    let mirrors = mirror.registries.iter().map(|registry| {
+        json!({
+            "apiVersion": "v1alpha1",
+            "kind": "RegistryMirrorConfig",
+            "name": registry,
+            "endpoints": [{ "url": mirror.url.to_string() }],
+            "skipFallback": !mirror.fallback,
+        })
+    });
+    let trust = mirror.ca_pem().map(
+        |ca| json!({ "apiVersion": "v1alpha1", "kind": "RegistryTLSConfig", "name": mirror.authority(), "ca": ca }),
+    );
+    node.then(
+        "save this as pullthru.yaml, then (Talos 1.12 or later): talosctl patch machineconfig --patch @pullthru.yaml",
+    );
+    print_as_yaml(node, mirrors.chain(trust))
+}
+
+pub fn openshift(mirror: &Mirror<'_>, node: &mut Node) -> Result<()> {
+    let policy = if mirror.fallback { "AllowContactingSource" } else { "NeverContactSource" };
+    let source = |registry| json!({ "source": registry, "mirrors": [format!("{}/{registry}", mirror.authority())], "mirrorSourcePolicy": policy });
+    let sources: Vec<_> = mirror.registries.iter().map(source).collect();
+    // Each kind covers only its own sort of reference.
+    let sets = [("ImageDigestMirrorSet", "imageDigestMirrors"), ("ImageTagMirrorSet", "imageTagMirrors")].map(|(kind, key)| {
+        json!({ "apiVersion": "config.openshift.io/v1", "kind": kind, "metadata": { "name": "pullthru" }, "spec": { key: sources } })
+    });
+    let trust = mirror.ca_pem().map(|ca| {
+        json!({
+            "apiVersion": "v1",
+            "kind": "ConfigMap",
+            "metadata": { "name": "pullthru-ca", "namespace": "openshift-config" },
+            "data": { mirror.authority().replace(':', ".."): ca },
+        })
+    });
+    node.then("pipe this into: oc apply -f -");
+    if trust.is_some() {
+        node.then(r#"then: oc patch image.config.openshift.io/cluster --type merge -p '{"spec":{"additionalTrustedCA":{"name":"pullthru-ca"}}}'"#);
+        node.then("if additionalTrustedCA already names a ConfigMap, add the key to that one instead");
+    }
+    if mirror.is_plain() {
+        node.then(format!(
+            "add {} to spec.registrySources.insecureRegistries of image.config.openshift.io/cluster",
+            mirror.authority()
+        ));
+    }
+    print_as_yaml(node, trust.into_iter().chain(sets))
+}
+
+/// It pulls from inside its pod and ignores the node's mirrors, so only a proxy can lead it here.
+pub fn kapp_controller(mirror: &Mirror<'_>, node: &mut Node) -> Result<()> {
+    let egress = &mirror.config.egress;
+    let mut no_proxy = vec!["KAPPCTRL_KUBERNETES_SERVICE_HOST", "localhost", "127.0.0.1", ".svc", ".cluster.local"];
+    no_proxy.extend(egress.no_proxy.entries());
+    let proxy = mirror.intercept_url().unwrap_or_else(|| {
+        node.then("only images that name the mirror will use it; with --intercept, unchanged references do too");
+        no_proxy.extend(mirror.url.0.host_str());
+        match egress.proxy.get() {
+            Some(ProxyChoice::Through(proxy)) => Proxy { login: None, ..proxy.clone() }.url_with_login(),
+            _ => String::new(),
+        }
+    });
+    let secret = json!({
+        "apiVersion": "v1",
+        "kind": "Secret",
+        "metadata": { "name": "kapp-controller-config" },
+        "stringData": { "caCerts": mirror.ca_pem().unwrap_or_default(), "httpsProxy": proxy, "noProxy": no_proxy.join(",") },
+    });
+    node.then(
+        "pipe this into: kubectl apply -n NAMESPACE -f -, with kapp-controller's own namespace; it reloads by itself",
+    );
+    node.then("it takes the place of an existing kapp-controller-config, so carry that one's settings over");
+    print_as_yaml(node, [secret])
+}
+
+pub fn rancher(mirror: &Mirror<'_>, node: &mut Node) -> Result<()> {
+    if !mirror.ca.is_empty() {
+        node.then("first: kubectl -n cattle-system create secret generic tls-ca-additional --from-file=ca-additional.pem=ca.crt");
+    }
+    node.then(
+        "save this as pullthru.yaml, then: helm upgrade rancher CHART -n cattle-system --reuse-values -f pullthru.yaml",
+    );
+    node.then("the nodes must trust the mirror too: run `pullthru setup` for rke2, k3s or docker on each");
+    print_as_yaml(
+        node,
+        [json!({ "systemDefaultRegistry": mirror.authority(), "additionalTrustedCAs": !mirror.ca.is_empty() })],
+    )
+}
+
+fn print_as_yaml(node: &mut Node, documents: impl IntoIterator<Item = Value>) -> Result<()> {
+    let documents = documents.into_iter().map(|document| serde_norway::to_string(&document));
+    node.documents = Some(documents.collect::<Result<Vec<_>, _>>()?.join("---\n"));
+    Ok(())
+}

@@ -1,0 +1,73 @@
+//! CRI-O, podman, buildah and skopeo, which all read `/etc/containers`.
+
+use anyhow::{Context, Result};
+use toml::{Table, Value};
+
+use super::{Mirror, Node, edit};
+use crate::oci::Registry;
+
+const MAIN: &str = "/etc/containers/registries.conf";
+const DROP_INS: &str = "/etc/containers/registries.conf.d";
+const OURS: &str = "/etc/containers/registries.conf.d/99-pullthru.conf";
+const SEARCH: &str = "unqualified-search-registries";
+
+pub fn configure(mirror: &Mirror<'_>, node: &mut Node, restart: &str) -> Result<()> {
+    let mut others: Vec<Table> = Vec::new();
+    let drop_ins = node.list(DROP_INS).into_iter().filter(|path| path.ends_with(".conf") && path != OURS);
+    for path in [MAIN.to_owned()].into_iter().chain(drop_ins) {
+        let text = node.read(&path)?;
+        edit::parse_toml(&text).with_context(|| format!("cannot understand {path}"))?;
+        others.push(text.parse()?);
+    }
+    let mut ours = Table::new();
+    if !others.iter().any(has_search_list) {
+        let search: Vec<_> = mirror.config.routing.search.iter().map(Registry::as_str).collect();
+        ours.insert(SEARCH.into(), search.into());
+    }
+    let entries: Vec<_> = mirror.registries.iter().map(|registry| entry(mirror, registry, &others)).collect();
+    ours.insert("registry".into(), entries.into());
+    node.edit(OURS, |_| Ok(format!("# Written by `pullthru setup`, which replaces it when run again.\n{ours}")))?;
+    node.trust(mirror, format!("/etc/containers/certs.d/{}/ca.crt", mirror.authority()))?;
+    node.then(restart);
+    Ok(())
+}
+
+fn has_search_list(file: &Table) -> bool {
+    let in_old_format = || file.get("registries")?.get("search")?.get("registries");
+    file.get(SEARCH).or_else(in_old_format).and_then(Value::as_array).is_some_and(|list| !list.is_empty())
+}
+
+/// A drop-in's entry replaces an earlier one whole, so that one's settings are carried over.
+fn entry(mirror: &Mirror<'_>, registry: &Registry, others: &[Table]) -> Table {
+    let earlier =
+        others.iter().filter_map(|file| file.get("registry")?.as_array()).flatten().filter_map(Value::as_table);
+    let mut earlier = earlier.filter(|entry| {
+        entry.get("prefix").or(entry.get("location")).and_then(Value::as_str) == Some(registry.as_str())
+    });
+    let mut entry = earlier.next_back().cloned().unwrap_or_default();
+    entry.insert("prefix".into(), registry.as_str().into());
+    entry.entry("location").or_insert(registry.as_str().into());
+
+    let mut ours = Table::from_iter([("location".into(), format!("{}/{registry}", mirror.authority()).into())]);
+    if mirror.is_plain() {
+        ours.insert("insecure".into(), true.into());
+    }
+    let mut mirrors = entry.remove("mirror").and_then(|mirrors| mirrors.as_array().cloned()).unwrap_or_default();
+    mirrors.retain(|other| other.get("location") != ours.get("location"));
+    // It would hold for our mirror too, so it moves to the mirrors that it was meant for.
+    if entry.remove("mirror-by-digest-only") == Some(true.into()) {
+        for other in mirrors.iter_mut().filter_map(Value::as_table_mut) {
+            other.insert("pull-from-mirror".into(), "digest-only".into());
+        }
+    }
+    if mirror.fallback {
+        mirrors.insert(0, ours.into());
+    } else {
+        entry.remove("insecure");
+        entry.extend(ours);
+    }
+    if !mirrors.is_empty() {
+        entry.insert("mirror".into(), mirrors.into());
+    }
+    entry
+}
