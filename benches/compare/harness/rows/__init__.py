@@ -27,6 +27,7 @@ ROWS = {
     "capped": Row(cold.capped, 2),
     "memory": Row(memory.footprint, 1),
     "memory-peers": Row(memory.footprint_with_peers, 1, on_request=True),
-    "scale": Row(scale.many_blobs, 3),
     "p99": Row(latency.under_disk_load, 3),
+    # Last, because deleting its files keeps the disk busy.
+    "scale": Row(scale.many_blobs, 3),
 }
