@@ -16,36 +16,42 @@ use crate::{
 
 /// containerd waits 30 s for headers. The download itself goes on.
 const PATIENCE: Duration = Duration::from_secs(23);
+const FOREIGN_PATIENCE: Duration = Duration::from_secs(4);
 /// Each round but the last ends because somebody else's download did.
 const ROUNDS: usize = 8;
 
 impl Cache {
     pub async fn blob(self: &Arc<Self>, pass: &Pass, digest: &Digest) -> Result<(Blob, Outcome), Error> {
         let (deadline, lease) = (Instant::now() + PATIENCE, self.store.lease(digest));
-        for _ in 0..ROUNDS {
+        for round in 0..ROUNDS {
             if let Some(stored) = self.stored(digest).await {
                 let outcome = self.claim_stored(pass, digest, &stored.record).await?;
                 return Ok((Blob::stored(self.clone(), digest.clone(), stored), outcome));
             }
             self.confirm(pass, &Subject::Blob(digest.clone())).await?;
             let fill = self.fill(pass, digest)?;
+            // One registry's silence must not hold up a layer that another one has too.
+            if round == 0
+                && fill.leader.repository().registry() != pass.repository().registry()
+                && timeout_at(fill.started + FOREIGN_PATIENCE, fill.opened()).await.is_err()
+            {
+                fill.cancel.cancel();
+            }
+            let state = timeout_at(deadline, fill.opened()).await.map_err(|_| fill.silence())?;
             let is_ours = fill.leader.key() == pass.key();
-            let mut progress = fill.progress();
-            let started =
-                timeout_at(deadline, progress.wait_for(|progress| !matches!(progress, Progress::Connecting))).await;
-            let state = started.map_err(|_| fill.silence())?.map_err(|_| Error::INTERRUPTED)?.clone();
-            match (state.size(), state) {
+            match (state.size(), &state) {
                 (Some(size), _) => {
                     if !is_ours {
                         self.claim_running(pass, digest, &fill).await?;
                     }
-                    return Ok((
-                        Blob::filling(self.clone(), pass, digest.clone(), size, progress, lease),
-                        Outcome::Miss,
-                    ));
+                    let relay =
+                        matches!(state, Progress::Uncached(_)).then(|| self.fills.relays.clone().try_acquire_owned());
+                    let relay = relay.transpose().map_err(|_| Error::TOO_MANY_DOWNLOADS)?;
+                    let blob = Blob::filling(self.clone(), pass, digest.clone(), size, fill.progress(), lease);
+                    return Ok((blob.holding(relay), Outcome::Miss));
                 }
-                (None, Progress::Failed(error)) if is_ours => return Err(error),
-                // It is in the store by now, or it failed for another repository or login.
+                (None, Progress::Failed(error)) if is_ours && !fill.cancel.is_cancelled() => return Err(error.clone()),
+                // It is in the store by now, or it ended for reasons that were not ours.
                 (None, _) => {}
             }
         }

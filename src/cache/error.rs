@@ -22,6 +22,7 @@ pub enum Error {
 
 impl Error {
     pub const TOO_MANY_LOOKUPS: Self = Self::Unavailable("too many lookups are waiting for an upstream");
+    pub const TOO_MANY_DOWNLOADS: Self = Self::Unavailable("the mirror is at limits.downloads");
     pub const INTERRUPTED: Self = Self::Unavailable("the work was interrupted");
 
     /// Whether the upstream said for certain that there is no such thing.

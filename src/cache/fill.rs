@@ -3,7 +3,11 @@
 use std::{collections::HashMap, fs::File, sync::Arc};
 
 use parking_lot::Mutex;
-use tokio::sync::{Semaphore, watch};
+use tokio::{
+    sync::{Semaphore, watch},
+    time::Instant,
+};
+use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
 use super::{Cache, Error, Pass, download::Download, relay::Handover};
@@ -22,11 +26,17 @@ const MAX_JOINED_HOLDERS: usize = 256;
 pub struct Fills {
     running: Mutex<HashMap<Digest, Arc<Fill>>>,
     pub(super) extra_connections: Semaphore,
+    /// A blob that is not stored costs a download for each client, so those count too.
+    pub(super) relays: Arc<Semaphore>,
+    pub(super) reserving: tokio::sync::Mutex<()>,
 }
 
 pub struct Fill {
     /// The request that started it, in whose name the upstream is asked.
     pub leader: Pass,
+    pub started: Instant,
+    /// Ends it for a shutdown, or so that another upstream can take over.
+    pub(super) cancel: CancellationToken,
     pub(super) trouble: Trouble,
     progress: watch::Receiver<Progress>,
     /// Other repositories that turned out to hold the blob. `None` once it is too late to add one.
@@ -59,12 +69,21 @@ struct Registration {
 }
 
 impl Fills {
-    pub fn new() -> Self {
-        Self { running: Mutex::default(), extra_connections: Semaphore::new(EXTRA_CONNECTIONS) }
+    pub fn new(limit: usize) -> Self {
+        Self {
+            running: Mutex::default(),
+            extra_connections: Semaphore::new(EXTRA_CONNECTIONS),
+            relays: Arc::new(Semaphore::new(limit)),
+            reserving: Default::default(),
+        }
     }
 
     pub fn get(&self, digest: &Digest) -> Option<Arc<Fill>> {
         self.running.lock().get(digest).cloned()
+    }
+
+    pub fn all(&self) -> Vec<(Digest, Arc<Fill>)> {
+        self.running.lock().iter().map(|(digest, fill)| (digest.clone(), fill.clone())).collect()
     }
 
     pub fn count(&self) -> usize {
@@ -75,6 +94,13 @@ impl Fills {
 impl Fill {
     pub fn progress(&self) -> watch::Receiver<Progress> {
         self.progress.clone()
+    }
+
+    /// The first state that tells a client what to do.
+    pub async fn opened(&self) -> Progress {
+        let mut progress = self.progress();
+        let opened = progress.wait_for(|progress| !matches!(progress, Progress::Connecting)).await;
+        opened.map_or(Progress::Failed(Error::INTERRUPTED), |progress| progress.clone())
     }
 
     /// Resolves when the blob is stored, or will not be.
@@ -99,6 +125,15 @@ impl Fill {
 }
 
 impl Progress {
+    /// How much has arrived without a gap.
+    pub fn arrived(&self) -> u64 {
+        match self {
+            Self::Streaming { written, .. } => *written,
+            Self::Verified { size, .. } => *size,
+            _ => 0,
+        }
+    }
+
     pub fn size(&self) -> Option<u64> {
         match self {
             Self::Streaming { size, .. } | Self::Verified { size, .. } => Some(*size),
@@ -116,11 +151,13 @@ impl Cache {
             return Ok(fill.clone());
         }
         if running.len() >= self.config.limits.downloads {
-            return Err(Error::Unavailable("the mirror is at limits.downloads"));
+            return Err(Error::TOO_MANY_DOWNLOADS);
         }
         let (sender, progress) = watch::channel(Progress::Connecting);
         let fill = Arc::new(Fill {
             leader: pass.clone(),
+            started: Instant::now(),
+            cancel: self.stopping.child_token(),
             trouble: Trouble::default(),
             progress,
             joined: Some(Vec::new()).into(),
@@ -138,7 +175,7 @@ async fn run(registration: Registration, fill: Arc<Fill>, progress: watch::Sende
     let mut download = Download::new(cache, &fill, digest, &progress);
     let end = tokio::select! {
         end = download.run() => end,
-        () = cache.stopping.cancelled() => Progress::Failed(Error::Unavailable("the mirror is shutting down")),
+        () = fill.cancel.cancelled() => Progress::Failed(Error::INTERRUPTED),
     };
     if let Some(ingest) = download.into_ingest() {
         let is_verified = matches!(end, Progress::Verified { .. });

@@ -28,6 +28,10 @@ impl Manifests {
     pub fn new() -> Self {
         Self { hot: Memory::with_weighter(8192, MEMORY, ByWeight), lookups: Flights::new(4096, Duration::from_secs(5)) }
     }
+
+    pub fn forget(&self, repository: &Repository) {
+        self.hot.retain(|(holder, _), _| holder != repository);
+    }
 }
 
 impl Cache {
@@ -101,8 +105,10 @@ impl Cache {
     ) -> Result<Option<Manifest>, Error> {
         let Reference::Digest(digest) = reference else { return Ok(None) };
         let Some((manifest, _)) = self.stored_manifest(digest).await else { return Ok(None) };
-        let confirmed = pass.remote.resolve(reference).await?;
-        Ok((confirmed.as_ref() == Some(digest)).then_some(manifest))
+        match pass.remote.resolve(reference).await {
+            Err(error) if error.is_absence() => Err(error.into()),
+            answer => Ok(answer.is_ok_and(|confirmed| confirmed.as_ref() == Some(digest)).then_some(manifest)),
+        }
     }
 
     async fn store_manifest(&self, repository: &Repository, manifest: &Manifest) -> std::io::Result<()> {

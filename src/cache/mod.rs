@@ -6,6 +6,7 @@ mod error;
 mod fill;
 mod gate;
 mod image;
+mod job;
 mod lists;
 mod manifests;
 pub(crate) mod plan;
@@ -83,7 +84,7 @@ impl Cache {
             manifests: manifests::Manifests::new(),
             tags: tags::Tags::new(),
             lists: lists::Lists::new(),
-            fills: fill::Fills::new(),
+            fills: fill::Fills::new(config.limits.downloads),
             read_ahead: read_ahead::ReadAhead::new(),
             tasks: TaskTracker::new(),
             stopping: CancellationToken::new(),

@@ -3,7 +3,7 @@
 use std::{fs::File, ops::Range, sync::Arc};
 
 use bytes::Bytes;
-use tokio::sync::watch;
+use tokio::sync::{OwnedSemaphorePermit, watch};
 
 use super::{Cache, Error, Pass, fill::Progress, relay::Relay};
 use crate::{
@@ -25,6 +25,7 @@ pub struct Blob {
     source: Source,
     share: Share,
     _lease: Lease,
+    _relay: Option<OwnedSemaphorePermit>,
 }
 
 enum Source {
@@ -50,7 +51,11 @@ impl Blob {
     }
 
     fn new(cache: Arc<Cache>, digest: Digest, size: u64, source: Source, lease: Lease) -> Self {
-        Self { size, cache, digest, span: 0..size, source, share: READ_BUFFERS.join(), _lease: lease }
+        Self { size, cache, digest, span: 0..size, source, share: READ_BUFFERS.join(), _lease: lease, _relay: None }
+    }
+
+    pub(super) fn holding(self, relay: Option<OwnedSemaphorePermit>) -> Self {
+        Self { _relay: relay, ..self }
     }
 
     /// Reads only `span`, which must lie within the blob.

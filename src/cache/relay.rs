@@ -39,7 +39,7 @@ impl Handover {
         let (remote, digest, from) = (remote.clone(), digest.clone(), self.prefix_length());
         let fresh = || Transfer::unopened(remote.clone(), digest.clone(), from..self.size, Some(self.size));
         let mut transfer = self.first.lock().take().unwrap_or_else(fresh);
-        transfer.take_over_from(from);
+        transfer.retarget(from..self.size);
         Relay { transfer, hasher: self.hasher.clone(), remote, digest }
     }
 }

@@ -13,9 +13,9 @@ use crate::{
     upstream::{Identity, Subject},
 };
 
-/// How long a request with a cached answer waits for a better one: normally, and during an outage.
+/// How long a request with a cached answer waits for a better one: normally, and once the upstream is silent.
 const PATIENCE: Duration = Duration::from_millis(2500);
-const PATIENCE_IN_OUTAGE: Duration = Duration::from_millis(300);
+const PATIENCE_IN_SILENCE: Duration = Duration::from_millis(300);
 /// Spares a failing upstream a question for every request.
 const REST_AFTER_FAILURE: Duration = Duration::from_secs(1);
 
@@ -144,13 +144,13 @@ pub async fn answer_in_time<T: Clone>(
     if !has_fallback {
         return flight.answer().await.ok_or(Error::INTERRUPTED)?;
     }
-    let was_failing = upstream.health.is_failing();
+    let was_silent = upstream.health.is_silent();
     // Counted from the flight's start, so that only the first request waits.
-    let deadline = flight.started + if was_failing { PATIENCE_IN_OUTAGE } else { PATIENCE };
+    let deadline = flight.started + if was_silent { PATIENCE_IN_SILENCE } else { PATIENCE };
     match timeout_at(deadline, flight.answer()).await {
         Ok(answer) => answer.ok_or(Error::INTERRUPTED)?,
         Err(_) => {
-            if !was_failing {
+            if !was_silent {
                 upstream.health.failed(&upstream.silence());
             }
             Err(upstream.silence().into())

@@ -79,7 +79,7 @@ impl Store {
             _lease: lease,
         };
         if is_new {
-            ingest.reserve(0, size)?;
+            ingest.reserve(0, size, true)?;
         }
         Ok(ingest)
     }
@@ -87,7 +87,7 @@ impl Store {
     /// Stores content that is already in memory, or adds to its record.
     pub fn put(self: &Arc<Self>, digest: &Digest, bytes: Bytes, record: Record) -> io::Result<()> {
         // Two tags of one image often arrive together, and only one may write.
-        let _turn = self.puts.lock();
+        let _turn = self.puts[usize::from(digest.as_bytes()[0])].lock();
         if let Some(_stored) = self.get(digest)? {
             self.touch(digest);
             return self.amend(digest, |known| known.absorb(record));
@@ -115,10 +115,10 @@ impl Ingest {
         self.state.lock().written.clone()
     }
 
-    /// For a blob whose size shows only as it arrives.
-    pub fn resize(&self, size: u64) -> io::Result<()> {
+    /// For a blob whose size shows only as it arrives. It evicts nothing, since it may never fit.
+    pub fn grow(&self, size: u64) -> io::Result<()> {
         let mut state = self.state.lock();
-        self.reserve(charge(state.size), size)?;
+        self.reserve(charge(state.size), size, false)?;
         state.size = size;
         Ok(())
     }
@@ -136,7 +136,8 @@ impl Ingest {
         state.written.insert(span);
         state.since_checkpoint += length;
         if state.since_checkpoint >= CHECKPOINT_EVERY {
-            self.save_checkpoint(&mut state, Some(BOOT.clone()))?;
+            // Failing costs only the chance to resume.
+            let _ = self.save_checkpoint(&mut state, Some(BOOT.clone()));
         }
         Ok(state.written.prefix())
     }
@@ -194,10 +195,10 @@ impl Ingest {
     }
 
     /// Allocating now makes the disk's free space tell the truth to the next blob.
-    fn reserve(&self, charged: u64, size: u64) -> io::Result<()> {
+    fn reserve(&self, charged: u64, size: u64, may_evict: bool) -> io::Result<()> {
         let _turn = self.store.room.lock();
         if charge(size) > charged {
-            self.store.make_room(charge(size) - charged)?;
+            self.store.make_room(charge(size) - charged, may_evict)?;
         }
         self.store.ledger.charge_partial(&self.digest, charge(size));
         match rustix::fs::fallocate(&self.file, FallocateFlags::empty(), 0, size.max(1)) {

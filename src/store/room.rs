@@ -20,7 +20,7 @@ impl Store {
     }
 
     /// Frees enough for `charge` more bytes, or evicts nothing. The caller holds `self.room`.
-    pub(super) fn make_room(&self, charge: u64) -> io::Result<()> {
+    pub(super) fn make_room(&self, charge: u64, may_evict: bool) -> io::Result<()> {
         let full = |reason: String| Err(io::Error::new(io::ErrorKind::StorageFull, reason));
         let disk = rustix::fs::statvfs(self.layout.folder("blobs"))?;
         let (free, total) = (disk.f_bavail.saturating_mul(disk.f_frsize), disk.f_blocks.saturating_mul(disk.f_frsize));
@@ -37,7 +37,7 @@ impl Store {
             false => full(format!("the disk has only {} free", text::size(free))),
         };
         // When something else has filled the disk, emptying the cache would only feed it.
-        if charge > self.max_size || free < headroom / 2 && over_disk > charged / 10 {
+        if !may_evict || charge > self.max_size || free < headroom / 2 && over_disk > charged / 10 {
             return no_room();
         }
         let victims = self.ledger.victims(self.max_size / 10);

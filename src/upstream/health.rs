@@ -1,6 +1,9 @@
 //! How an upstream has been doing, for the log, the metrics and the operator.
 
-use std::{fmt, time::SystemTime};
+use std::{
+    fmt,
+    time::{Duration, Instant, SystemTime},
+};
 
 use hyper::{HeaderMap, header::DATE};
 use parking_lot::Mutex;
@@ -14,6 +17,7 @@ use crate::{
     oci::Registry,
 };
 
+const SILENCE_REMEMBERED: Duration = Duration::from_secs(30);
 const MAX_HOSTS: usize = 32;
 
 pub struct Health {
@@ -33,6 +37,7 @@ pub struct State {
     pub hosts: Vec<Exchange>,
     /// How many seconds the upstream's clock is ahead of ours.
     pub clock_lead: Option<i64>,
+    silent_at: Option<Instant>,
 }
 
 #[derive(Clone, PartialEq, Eq)]
@@ -65,20 +70,26 @@ impl Health {
         self.state.lock().clone()
     }
 
-    pub fn is_failing(&self) -> bool {
-        self.state.lock().working == Some(false)
+    /// Whether it has lately left a request unanswered, and answered none since.
+    pub fn is_silent(&self) -> bool {
+        self.state.lock().silent_at.is_some_and(|at| at.elapsed() < SILENCE_REMEMBERED)
     }
 
     pub fn failed(&self, error: &Error) {
         let Some(failure) = error.failure() else { return };
         METRICS.upstream_errors.with_label_values(&[self.registry.as_str(), failure.hop.label()]).inc();
-        self.state.lock().last_error = Some((SystemTime::now(), failure.to_string()));
+        {
+            let mut state = self.state.lock();
+            state.last_error = Some((SystemTime::now(), failure.to_string()));
+            state.silent_at = failure.timed_out.then(Instant::now);
+        }
         if self.set_working(false) != Some(false) {
             warn!(upstream = %self.registry, "{failure}");
         }
     }
 
     pub(super) fn worked(&self) {
+        self.state.lock().silent_at = None;
         if self.set_working(true) == Some(false) {
             info!(upstream = %self.registry, "the upstream answers again");
         }

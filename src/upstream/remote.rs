@@ -115,26 +115,23 @@ impl Remote {
         .await
     }
 
-    /// Succeeds if the upstream would serve `subject` to this identity. This spends no quota.
+    /// Succeeds if the upstream lets this identity pull from the repository. This spends no quota.
+    ///
+    /// Only a manifest or the tag list is evidence: some registries are looser with blobs and referrers.
     pub async fn check(&self, subject: &Subject) -> Result<(), Error> {
-        let checked = match subject {
-            Subject::Blob(digest) => return self.blob_size(digest).await.map(drop),
-            Subject::List(listing) => return self.list(listing).await.map(drop),
-            Subject::Manifest(_) => {
-                self.retrying(Backoff::BRIEF, |deadline| self.request(Method::HEAD, subject, None, deadline)).await
+        self.forget_old_token().await?;
+        if let Subject::Manifest(_) = subject {
+            match self.retrying(Backoff::BRIEF, |deadline| self.request(Method::HEAD, subject, None, deadline)).await {
+                Ok(reply) if reply.status.is_success() => return Ok(()),
+                // HEAD is not supported, or the quota for manifests is spent.
+                Ok(_) | Err(Error::Busy { rate_limited: true, .. }) => {}
+                Err(error) => return Err(error),
             }
-        };
-        match checked {
-            Ok(reply) if reply.status.is_success() => Ok(()),
-            // HEAD is not supported, or the quota for manifests is spent. A tag list tells the same.
-            Ok(_) | Err(Error::Busy { rate_limited: true, .. }) => {
-                self.list(&Listing { referrers_of: None, query: "n=1".into() }).await.map(drop)
-            }
-            Err(error) => Err(error),
         }
+        self.list(&Listing { referrers_of: None, query: "n=1".into() }).await.map(drop)
     }
 
-    /// One try. The reply is a success, a 405 to a HEAD, or a 416 to a range.
+    /// One try. The reply is a success, a refusal of HEAD as such, or a 416 to a range.
     pub(super) async fn request(
         &self,
         method: Method,
@@ -164,7 +161,7 @@ impl Remote {
         let is_referrers = matches!(subject, Subject::List(Listing { referrers_of: Some(_), .. }));
         let is_absent = match reply.status.as_u16() {
             200 | 206 if !reply.is_page() => return Ok(reply),
-            405 if ask.method == Method::HEAD => return Ok(reply),
+            400 | 405 | 501 if ask.method == Method::HEAD => return Ok(reply),
             416 if ask.headers.contains_key(header::RANGE) => return Ok(reply),
             // Any web server's 404 means "no referrers API". A storage service's says nothing about the registry.
             404 => is_referrers || !(reply.is_page() || reply.elsewhere && reply.is_type("xml")),

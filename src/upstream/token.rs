@@ -21,6 +21,7 @@ use crate::{
 const MAX_TOKEN_REPLY: usize = 128 << 10;
 const DEFAULT_LIFETIME: u64 = 60;
 const MAX_LIFETIME: u64 = 3600;
+const PROVES_ACCESS_FOR: Duration = Duration::from_secs(30);
 const PATIENCE: Duration = Duration::from_secs(20);
 
 pub struct Tokens {
@@ -61,7 +62,7 @@ impl Remote {
     pub(super) async fn authorized(&self, ask: &Ask, deadline: Instant) -> Result<Reply, Error> {
         let (tokens, started) = (&self.upstream.tokens, Instant::now());
         let login = self.login().await?;
-        let key = (self.repository.clone(), login.as_ref().map(|login| login.fingerprint).unwrap_or_default());
+        let key = self.token_key(login.as_deref());
         let mut token = match (tokens.valid.get(&key), tokens.last_challenge.load_full()) {
             (Some(token), _) if token.issued.elapsed() < token.lifetime => Some(token),
             (Some(expired), _) => self.answer(&expired.challenge, &login, &key, deadline).await?,
@@ -113,6 +114,17 @@ impl Remote {
             reply.discard().await;
             renewals += 1;
         }
+    }
+
+    /// A token carries the access that its holder had when it was issued, so an old one proves nothing.
+    pub(super) async fn forget_old_token(&self) -> Result<(), Error> {
+        let key = self.token_key(self.login().await?.as_deref());
+        self.upstream.tokens.valid.remove_if(&key, |token| token.issued.elapsed() > PROVES_ACCESS_FOR);
+        Ok(())
+    }
+
+    fn token_key(&self, login: Option<&Login>) -> Key {
+        (self.repository.clone(), login.map(|login| login.fingerprint).unwrap_or_default())
     }
 
     async fn login(&self) -> Result<Option<Arc<Login>>, Error> {
@@ -177,12 +189,13 @@ impl Remote {
         let ask = token_request(realm, &challenge, login)
             .ok_or_else(|| self.upstream.failure("its challenge is too long"))?;
         let mut reply = self.upstream.exchange(ask, Instant::now() + PATIENCE).await?;
+        // Anything else may be a filter's refusal, which says nothing about the repository.
+        let is_verdict = reply.is_type("json") || Challenge::of(&reply.headers).is_some();
         match reply.status.as_u16() {
-            _ if reply.is_page() => return Err(reply.into_error().await),
-            200..=299 => {}
-            400 | 401 if login.is_some() => return Err(self.rejection(&reply)),
-            401 => return Err(self.refusal(&mut reply).await),
-            403 if reply.is_type("json") => return Err(self.refusal(&mut reply).await),
+            200..=299 if !reply.is_page() => {}
+            400 | 401 if login.is_some() && !reply.is_page() => return Err(self.rejection(&reply)),
+            401 | 403 if is_verdict && login.is_some() => return Err(self.rejection(&reply)),
+            401 | 403 if is_verdict => return Err(self.refusal(&mut reply).await),
             _ => return Err(reply.into_error().await),
         }
         let body = reply.bytes("the token", MAX_TOKEN_REPLY).await?;

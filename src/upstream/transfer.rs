@@ -58,11 +58,12 @@ impl Transfer {
         trouble: &Trouble,
     ) -> Result<Self, Error> {
         let mut transfer = Self::unopened(remote, digest, from..to.unwrap_or(OPEN_END), None);
-        let mut backoff = Backoff::BRIEF;
+        let (mut backoff, end) = (Backoff::BRIEF, Instant::now() + transfer.remote.upstream.stall_timeout);
         loop {
-            match transfer.remote.observe(transfer.hedged_request(trouble).await) {
+            match transfer.remote.observe(transfer.hedged_request(end, trouble).await) {
                 Ok(body) => return transfer.adopt(body).map(|()| transfer),
-                Err(error) if error.timed_out() => return Err(error),
+                Err(error) if Instant::now() >= end => return Err(error),
+                Err(error) if error.timed_out() => *trouble.0.lock() = Some(error),
                 Err(error) => backoff.wait(error).await?,
             }
         }
@@ -74,8 +75,14 @@ impl Transfer {
     }
 
     /// Another span of the same blob, which skips the trip to the registry.
+    ///
+    /// Until it has made progress it gives up soon, since a proxy may simply allow no more connections.
     pub fn sibling(&self, span: Range<u64>) -> Self {
-        Self { link: self.link.clone(), ..Self::unopened(self.remote.clone(), self.digest.clone(), span, self.size) }
+        Self {
+            link: self.link.clone(),
+            backoff: Backoff::BRIEF,
+            ..Self::unopened(self.remote.clone(), self.digest.clone(), span, self.size)
+        }
     }
 
     pub fn size(&self) -> Option<u64> {
@@ -97,11 +104,18 @@ impl Transfer {
         self.body.as_ref().is_some_and(|body| body.whole)
     }
 
-    /// Delivers everything from `from` on, keeping the open connection if it has not passed that point.
-    pub fn take_over_from(&mut self, from: u64) {
-        self.span = from..self.size.unwrap_or(OPEN_END);
-        self.body.take_if(|body| body.at > from);
+    /// Delivers `span` instead, from the open reply if that has yet to pass its start.
+    pub fn retarget(&mut self, span: Range<u64>) {
+        // Without a size, the end of a part could not be told from the end of the blob.
+        self.body.take_if(|body| !(body.at..body.end).contains(&span.start) || self.size.is_none() && !body.whole);
+        self.span = span.start..span.end.min(self.size.unwrap_or(OPEN_END));
         self.backoff = Backoff::STUBBORN;
+    }
+
+    /// Waits as long as `error` calls for, with a new budget of retries.
+    pub async fn recover(&mut self, error: Error) -> Result<(), Error> {
+        self.backoff = Backoff::STUBBORN;
+        self.backoff.wait(error).await
     }
 
     /// Makes sure that a reply is open, unless everything has been delivered.
@@ -178,7 +192,7 @@ impl Transfer {
 
     /// A scanner may hold a reply for long, so the first request gets the whole stall timeout.
     /// A dead connection looks the same, so fresh ones race it.
-    async fn hedged_request(&self, trouble: &Trouble) -> Result<Body, Error> {
+    async fn hedged_request(&self, end: Instant, trouble: &Trouble) -> Result<Body, Error> {
         let hedges = async {
             sleep(HEDGE_EVERY).await;
             loop {
@@ -191,7 +205,7 @@ impl Transfer {
             }
         };
         tokio::select! {
-            opened = self.request(None, Instant::now() + self.remote.upstream.stall_timeout) => opened,
+            opened = self.request(None, end) => opened,
             opened = Box::pin(hedges) => opened,
         }
     }
@@ -200,7 +214,7 @@ impl Transfer {
         let (subject, Range { start, end }) = (Subject::Blob(self.digest.clone()), self.span());
         let last = (end < self.size.unwrap_or(OPEN_END)).then(|| end - 1);
         let range = (start > 0 || last.is_some()).then(|| ByteRange::From { first: start, last }.to_string());
-        let reply = match link {
+        let mut reply = match link {
             None => self.remote.request(Method::GET, &subject, range, deadline).await?,
             Some(link) => {
                 let ask = Ask::new(Method::GET, link, Hop::Cdn).with(header::RANGE, range);
@@ -208,10 +222,12 @@ impl Transfer {
                 Reply { elsewhere: true, ..self.remote.judge(&ask, &subject, reply).await? }
             }
         };
+        // Our guess at a first part does not fit an empty blob, nor a small one on a strict server.
+        if reply.status == StatusCode::RANGE_NOT_SATISFIABLE && start == 0 {
+            reply = self.remote.request(Method::GET, &subject, None, deadline).await?;
+        }
         let (span, size) = match (reply.status, reply.content_range()) {
             (StatusCode::OK, _) => (0..OPEN_END, reply.content_length()),
-            // Only an empty blob has no first byte.
-            (StatusCode::RANGE_NOT_SATISFIABLE, _) if start == 0 => (0..0, Some(0)),
             // What was to be resumed is not this blob. The caller starts over, knowing the real size.
             (StatusCode::RANGE_NOT_SATISFIABLE, _) if self.size.is_none() => {
                 let size = self.remote.blob_size(&self.digest).await?.filter(|&size| size <= start);
