@@ -1,0 +1,105 @@
+use std::time::Duration;
+
+use hyper::Method;
+use tokio::time::{Instant, advance};
+
+use crate::{
+    egress::{self, Hop},
+    upstream::{
+        Error, Fingerprint, Login,
+        retry::{Backoff, HoldKey, Holds},
+    },
+};
+
+fn failure() -> egress::Error {
+    let (host, route, cause) = ("a.example".into(), "directly".into(), "it broke".into());
+    egress::Error { host, route, hop: Hop::Registry, cause, timed_out: false, transient: false }
+}
+
+fn busy(seconds: Option<u64>) -> Error {
+    let retry_after = seconds.map(Duration::from_secs);
+    Error::Busy { failure: failure().transient().into(), rate_limited: true, retry_after }
+}
+
+fn key(url: &str) -> HoldKey {
+    (Method::GET, url.into(), Fingerprint::default())
+}
+
+/// Each wait in milliseconds, until the error is handed back, which must take no time.
+async fn waits(mut backoff: Backoff, error: impl Into<Error>) -> Vec<u128> {
+    let (error, mut waits) = (error.into(), Vec::new());
+    for _ in 0..100 {
+        let start = Instant::now();
+        if let Err(returned) = backoff.wait(error.clone()).await {
+            assert_eq!((returned.to_string(), start.elapsed()), (error.to_string(), Duration::ZERO));
+            return waits;
+        }
+        waits.push(start.elapsed().as_millis());
+    }
+    panic!("it never gave up");
+}
+
+#[tokio::test(start_paused = true)]
+async fn waits_double_up_to_five_seconds_with_jitter() {
+    fastrand::seed(1);
+    let first = waits(Backoff::STUBBORN, failure()).await;
+    let middles = [100, 200, 400, 800, 1600, 3200, 5000, 5000, 5000, 5000];
+    assert_eq!(first.len(), middles.len());
+    for (wait, middle) in first.iter().zip(middles) {
+        assert!((middle / 2..=middle * 3 / 2 + 1).contains(wait), "{first:?}");
+    }
+    assert_ne!(waits(Backoff::STUBBORN, failure()).await, first);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waiting_client_gets_two_retries_and_only_for_what_may_pass() {
+    assert_eq!(waits(Backoff::BRIEF, failure().transient()).await.len(), 2);
+    let lasting = [failure().into(), Error::NotFound("no".into()), Error::Refused("no".into()), Error::Offline];
+    for error in lasting {
+        assert_eq!(waits(Backoff::BRIEF, error).await.len(), 0);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn with_a_fallback_nothing_is_retried() {
+    assert_eq!(waits(Backoff::NONE, failure().transient()).await.len(), 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn silence_uses_up_a_downloads_retries_sooner() {
+    assert_eq!(waits(Backoff::STUBBORN, failure().timed_out()).await.len(), 4);
+}
+
+#[tokio::test(start_paused = true)]
+async fn retry_after_is_waited_out_in_full_or_not_at_all() {
+    for (backoff, longest) in [(Backoff::BRIEF, 5), (Backoff::STUBBORN, 60)] {
+        let honoured = waits(backoff.clone(), busy(Some(longest))).await;
+        assert!(honoured.iter().min().is_some_and(|&wait| wait >= u128::from(longest) * 1000), "{honoured:?}");
+        assert_eq!(waits(backoff, busy(Some(longest + 1))).await.len(), 0);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hold_lasts_as_long_as_asked_but_at_most_ten_seconds() {
+    for (asked, held) in [(1, 1), (10, 10), (u64::MAX, 10)] {
+        let holds = Holds::new();
+        holds.note(key("/a"), &busy(Some(asked)));
+        advance(Duration::from_millis(held * 1000 - 1)).await;
+        assert!(matches!(holds.check(&key("/a")), Err(Error::Busy { rate_limited: true, .. })), "{asked}");
+        advance(Duration::from_millis(1)).await;
+        assert!(holds.check(&key("/a")).is_ok(), "{asked}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hold_binds_only_the_same_request_by_the_same_login() {
+    let holds = Holds::new();
+    holds.note(key("/a"), &busy(Some(5)));
+    holds.note(key("/b"), &busy(None));
+    holds.note(key("/c"), &failure().into());
+    let (method, url, login) = key("/a");
+    let stranger = Login::password("u", "p").fingerprint;
+    for other in [key("/b"), key("/c"), (Method::HEAD, url.clone(), login), (method, url, stranger)] {
+        assert!(holds.check(&other).is_ok(), "{} {}", other.0, other.1);
+    }
+}
