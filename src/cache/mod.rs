@@ -16,6 +16,7 @@ mod relay;
 mod search;
 mod tags;
 mod upkeep;
+mod visibility;
 
 use std::sync::Arc;
 
@@ -40,6 +41,7 @@ pub struct Cache {
     pub store: Arc<Store>,
     pub upstreams: Upstreams,
     gate: gate::Gate,
+    visibilities: visibility::Visibilities,
     homes: search::Homes,
     manifests: manifests::Manifests,
     tags: tags::Tags,
@@ -80,6 +82,7 @@ impl Cache {
             store,
             upstreams,
             gate,
+            visibilities: visibility::Visibilities::new(),
             homes: search::Homes::new(),
             manifests: manifests::Manifests::new(),
             tags: tags::Tags::new(),

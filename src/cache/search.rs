@@ -41,7 +41,13 @@ impl Cache {
         };
         let home = self.home_of(name).await?;
         let mut absence = None;
-        for registry in if home.is_some() { home.as_slice() } else { &self.config.routing.search } {
+        // The client's login is for the registry that it expects the name in, not for the next one.
+        let visitors = [visitor].into_iter().chain(std::iter::repeat(match visitor {
+            Visitor::Client(_) => &Visitor::Client(None),
+            Visitor::Operator => visitor,
+        }));
+        let registries = if home.is_some() { home.as_slice() } else { &self.config.routing.search };
+        for (registry, visitor) in registries.iter().zip(visitors) {
             match self.get_from(&Repository::new(registry.clone(), name), subject, head, visitor).await {
                 Ok(found) => {
                     if home.is_none() && matches!(subject, Subject::Manifest(_)) {

@@ -152,6 +152,14 @@ pub struct Upstream {
     pub client_credentials: bool,
 }
 
+impl Config {
+    /// The upstream that a client means by addressing `authority`. One that names the port comes first.
+    pub fn addressed_as(&self, authority: &str) -> Option<&Registry> {
+        let matching = self.upstreams.keys().filter(|registry| registry.is_addressed_as(authority));
+        matching.max_by_key(|registry| registry.as_str().len())
+    }
+}
+
 impl Egress {
     /// One for each entry of `NO_PROXY` that matches nothing.
     pub fn warnings(&self) -> impl Iterator<Item = String> {

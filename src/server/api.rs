@@ -122,7 +122,7 @@ fn addressed_upstream<'a>(server: &'a Server, client: &'a Client, request: &Part
     }
     let host = || request.headers.get(header::HOST)?.to_str().ok();
     let authority = request.uri.authority().map(|authority| authority.as_str()).or_else(host)?;
-    server.config.upstreams.keys().find(|registry| registry.is_addressed_as(authority))
+    server.config.addressed_as(authority)
 }
 
 async fn answer_pull(

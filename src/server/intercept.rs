@@ -99,7 +99,7 @@ pub fn parse(head: &[u8]) -> Result<Connect, Problem> {
 }
 
 async fn open(server: &Server, Connect { target, login }: Connect) -> Result<Destination, Problem> {
-    let registry = server.config.upstreams.keys().find(|registry| registry.is_addressed_as(&target.authority()));
+    let registry = server.config.addressed_as(&target.authority());
     let mirrored = registry.zip(server.certificates.server_config_for(&target.host));
     // For a mirrored host the login may come later instead, as the registry's own (`docker login`).
     if let Some(users) = server.users.as_ref().filter(|_| login.is_some() || mirrored.is_none()) {

@@ -32,8 +32,17 @@ pub struct ListRecord {
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Visibility {
     pub private: bool,
+    /// Whether the mirror's own account is known to read it, if it is private.
+    #[serde(default)]
+    pub account_reads: bool,
     /// In milliseconds since 1970.
     pub seen: u64,
+}
+
+impl Visibility {
+    pub fn public(seen: u64) -> Self {
+        Self { private: false, account_reads: false, seen }
+    }
 }
 
 pub fn now_millis() -> u64 {
@@ -115,6 +124,14 @@ impl Store {
             Err(_) if visibility.private => if_present(fs::remove_file(path)).map(drop),
             written => written,
         }
+    }
+
+    /// Forgets all that a repository is known to hold. Reads every record.
+    pub fn disown(&self, repository: &Repository) -> io::Result<()> {
+        for (digest, _) in self.entries() {
+            self.remove_holder(&digest, repository)?;
+        }
+        if_present(fs::remove_dir_all(self.layout.repository(repository).join("lists"))).map(drop)
     }
 
     /// The registry in which a name without one was first found.

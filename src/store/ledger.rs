@@ -66,6 +66,10 @@ impl Ledger {
         self.0.lock().entries.get(digest).copied()
     }
 
+    pub fn entries(&self) -> Vec<(Digest, Entry)> {
+        self.0.lock().entries.iter().map(|(digest, entry)| (digest.clone(), *entry)).collect()
+    }
+
     pub fn touch(&self, digest: &Digest) -> bool {
         let now = micros(SystemTime::now());
         let books = &mut *self.0.lock();

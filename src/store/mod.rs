@@ -19,7 +19,7 @@ use std::{fs::File, io, path::Path, sync::Arc};
 pub use catalog::{ListRecord, TagRecord, Visibility, now_millis};
 pub use ingest::Ingest;
 pub use layout::{InUse, Layout};
-pub use ledger::Lease;
+pub use ledger::{Entry, Lease, charge};
 use parking_lot::{Mutex, MutexGuard};
 pub use read::{read_at, read_if_resident};
 pub use record::Record;
@@ -79,6 +79,16 @@ impl Store {
     /// Does not block.
     pub fn contains(&self, digest: &Digest) -> bool {
         self.ledger.entry(digest).is_some()
+    }
+
+    /// Does not block.
+    pub fn entry(&self, digest: &Digest) -> Option<Entry> {
+        self.ledger.entry(digest)
+    }
+
+    /// Does not block.
+    pub fn entries(&self) -> Vec<(Digest, Entry)> {
+        self.ledger.entries()
     }
 
     /// Counts as a use, and tells whether the blob is stored. Does not block.

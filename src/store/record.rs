@@ -66,8 +66,12 @@ impl Store {
         self.amend(digest, |record| record.absorb(Record { size: 0, media_type, holders: vec![holder] }))
     }
 
+    pub fn remove_holder(&self, digest: &Digest, holder: &Repository) -> io::Result<()> {
+        self.amend(digest, |record| record.holders.retain(|other| other != holder))
+    }
+
     /// Changes a stored blob's record. Does nothing for a blob that is gone.
-    pub fn amend(&self, digest: &Digest, change: impl FnOnce(&mut Record)) -> io::Result<()> {
+    pub(super) fn amend(&self, digest: &Digest, change: impl FnOnce(&mut Record)) -> io::Result<()> {
         let _guard = self.guard(digest);
         let Some(before) = self.read_record(digest)?.filter(|_| self.contains(digest)) else { return Ok(()) };
         let mut record = Record::clone(&before);

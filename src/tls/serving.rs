@@ -54,6 +54,12 @@ impl Certificates {
                 warn!("the name constraints of {} exclude {name}, so it gets no certificate", authority.path.display());
             }
         }
+        if config.tls.name_constraints && "not-configured.invalid".parse().is_ok_and(|name| authority.permits(&name)) {
+            let path = authority.path.display();
+            warn!(
+                "tls.name_constraints applies only when the CA is made, and {path} has none; remove the CA to get a new one"
+            );
+        }
         let issued = ArcSwap::from_pointee(Issued::new(&authority, &config, SystemTime::now())?);
         let certificates = Self { authority, config, issued, supplied: None.into(), supplied_files: None.into() };
         certificates.refresh(SystemTime::now());

@@ -28,7 +28,8 @@ pub struct Accounts {
 }
 
 struct Entry {
-    registry: Registry,
+    /// As in Kubernetes, a label may be `*`.
+    registry: String,
     /// Empty for the whole registry.
     path: String,
     source: Source,
@@ -124,7 +125,7 @@ impl Accounts {
     fn find(&self, repository: &Repository) -> Option<&Source> {
         let applies = |entry: &&Entry| {
             let rest = repository.path().strip_prefix(&entry.path);
-            entry.registry == *repository.registry()
+            is_same_host(&entry.registry, repository.registry())
                 && rest.is_some_and(|rest| entry.path.is_empty() || rest.is_empty() || rest.starts_with('/'))
         };
         self.entries.iter().find(applies).map(|entry| &entry.source)
@@ -140,14 +141,18 @@ impl Entry {
             "v1" | "v2" => "",
             path => path.strip_prefix("v2/").unwrap_or(path),
         };
-        Some(Self { registry: host.parse().ok()?, path: path.to_owned(), source })
+        let registry =
+            if host.contains('*') { host.to_ascii_lowercase() } else { host.parse::<Registry>().ok()?.to_string() };
+        Some(Self { registry, path: path.to_owned(), source })
     }
 }
 
 impl Auth {
     fn login(self) -> Result<Option<Login>> {
         let given = |field: Option<String>| field.filter(|value| !value.is_empty());
-        Ok(match (given(self.identitytoken), given(self.auth), given(self.username), given(self.password)) {
+        // The base64 of a lone colon, which some tools write for "no login".
+        let auth = given(self.auth).filter(|auth| auth != "Og==");
+        Ok(match (given(self.identitytoken), auth, given(self.username), given(self.password)) {
             (Some(token), ..) => Some(Login::identity_token(&token)),
             (_, Some(auth), ..) => {
                 let unwrapped: String = auth.split_whitespace().collect();
@@ -158,6 +163,12 @@ impl Auth {
             _ => bail!("it needs both a username and a password"),
         })
     }
+}
+
+fn is_same_host(pattern: &str, registry: &Registry) -> bool {
+    let (wanted, labels) = (pattern.split('.'), registry.as_str().split('.'));
+    wanted.clone().count() == labels.clone().count()
+        && wanted.zip(labels).all(|(wanted, label)| wanted == "*" || wanted == label)
 }
 
 fn host_and_path(key: &str) -> (&str, &str) {
