@@ -49,9 +49,7 @@ def _check_machine(options: Options, binary: Path) -> None:
     if not shutil.which(binary):
         raise Fault(f"no {binary}: run `cargo build --release` or set PULLTHRU_BIN")
     tools = _TOOLS | ({"perf": "linux-perf"} if options.perf else {})
-    if missing := [
-        package for tool, package in tools.items() if not shutil.which(tool)
-    ]:
+    if missing := [package for tool, package in tools.items() if not shutil.which(tool)]:
         raise Fault(f"install these first (Debian's names): {' '.join(missing)}")
     if len(os.sched_getaffinity(0)) < 2:
         raise Fault("two cores are needed: one for the server, one for the load")

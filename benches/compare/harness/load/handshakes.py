@@ -17,10 +17,7 @@ class Handshakes(Load):
     def run(self, endpoint: Endpoint, count: int) -> None:
         share = count // self.connections
         with ThreadPoolExecutor(self.connections) as pool:
-            lanes = [
-                pool.submit(self._visit, endpoint, share)
-                for _ in range(self.connections)
-            ]
+            lanes = [pool.submit(self._visit, endpoint, share) for _ in range(self.connections)]
         for lane in lanes:
             lane.result()
 

@@ -51,9 +51,7 @@ def large_blob(lab: Lab) -> list[Measure]:
 
 def herd(lab: Lab) -> list[Measure]:
     """100 clients ask at once for one cold 32 MiB blob; the upstream counts bytes."""
-    measure = Measure(
-        "100 cold clients on one blob", "downloads", must=[Goal("≤", 1.05)]
-    )
+    measure = Measure("100 cold clients on one blob", "downloads", must=[Goal("≤", 1.05)])
     blob = lab.content.blob(32 * MIB)
     load = H2load([blob], connections=100)
     # Capped, so that all have asked before the first download could end.

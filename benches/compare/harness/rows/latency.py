@@ -56,9 +56,7 @@ def _run(
     with ThreadPoolExecutor(_STREAMS + _PROBES) as pool:
         try:
             streams = [pool.submit(_stream, server, blob, done) for blob in blobs]
-            probes = [
-                pool.submit(_probe, server, manifest, done) for _ in range(_PROBES)
-            ]
+            probes = [pool.submit(_probe, server, manifest, done) for _ in range(_PROBES)]
             time.sleep(seconds)
         finally:
             done.set()
