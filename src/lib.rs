@@ -3,6 +3,7 @@
 //! The product is the `pullthru` command. A request reads from top to bottom as
 //! `server → cache → (store | upstream → egress)`.
 
+mod archive;
 mod cache;
 mod cli;
 mod config;
@@ -12,6 +13,7 @@ mod egress;
 #[doc(hidden)]
 pub mod internals;
 mod logging;
+mod manage;
 mod metrics;
 mod oci;
 mod reload;

@@ -27,6 +27,7 @@ pub struct Metrics {
     pub cache_size: IntGauge,
     pub cache_max_size: IntGauge,
     pub cache_blobs: IntGauge,
+    pub pinned_size: IntGauge,
     pub evictions: IntCounter,
     pub certificate_expiry: IntGaugeVec,
     pub dropped_log_lines: IntCounter,
@@ -36,6 +37,19 @@ pub struct Metrics {
 impl Metrics {
     pub fn render(&self) -> String {
         TextEncoder::new().encode_to_string(&self.registry.gather()).unwrap_or_default()
+    }
+
+    /// Manifests and blobs that were served without a download, and in all.
+    pub fn pulls(&self) -> (u64, u64) {
+        let served = |label: &str, value: &str| label != "status" || value.starts_with('2');
+        let pulled = |label: &str, value: &str| {
+            served(label, value) && (label != "kind" || ["manifest", "blob"].contains(&value))
+        };
+        (sum(&self.requests, |label, value| pulled(label, value) && value != "miss"), sum(&self.requests, pulled))
+    }
+
+    pub fn bytes_served_and_fetched(&self) -> (u64, u64) {
+        (sum(&self.served_bytes, |_, value| value != "none"), sum(&self.upstream_bytes, |_, _| true))
     }
 
     fn new() -> Self {
@@ -68,6 +82,7 @@ impl Metrics {
             cache_size: new.gauge("cache_size_bytes", "Space taken by stored and partial blobs."),
             cache_max_size: new.gauge("cache_max_size_bytes", "The value of cache.max_size."),
             cache_blobs: new.gauge("cache_blobs", "Stored blobs and manifests."),
+            pinned_size: new.gauge("pinned_bytes", "Space that pinned images take."),
             evictions: new.counter("evictions_total", "Blobs removed to make room."),
             certificate_expiry: new.gauges(
                 "certificate_expiry_timestamp_seconds",
@@ -109,6 +124,14 @@ impl Factory {
         self.0.register(Box::new(metric.clone())).expect("metric names are unique");
         metric
     }
+}
+
+/// The total of the series all of whose labels pass `wanted`.
+fn sum(counters: &IntCounterVec, wanted: impl Fn(&str, &str) -> bool) -> u64 {
+    let families = counters.collect();
+    let series = families.iter().flat_map(|family| family.get_metric());
+    let chosen = series.filter(|series| series.get_label().iter().all(|label| wanted(label.name(), label.value())));
+    chosen.map(|series| series.get_counter().get_value() as u64).sum()
 }
 
 fn opts(name: &str, help: &str) -> Opts {

@@ -16,6 +16,9 @@ pub enum Error {
     TurnedPrivate,
     #[error("{0}; try again shortly")]
     Unavailable(&'static str),
+    /// An image cannot be kept as asked.
+    #[error("{0}")]
+    Unfit(String),
     #[error("the mirror's disk failed: {0}")]
     Disk(String),
 }

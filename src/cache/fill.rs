@@ -82,10 +82,6 @@ impl Fills {
         self.running.lock().get(digest).cloned()
     }
 
-    pub fn all(&self) -> Vec<(Digest, Arc<Fill>)> {
-        self.running.lock().iter().map(|(digest, fill)| (digest.clone(), fill.clone())).collect()
-    }
-
     pub fn count(&self) -> usize {
         self.running.lock().len()
     }
@@ -144,6 +140,19 @@ impl Progress {
 }
 
 impl Cache {
+    pub fn downloads(&self) -> Vec<(Digest, Arc<Fill>)> {
+        self.fills.running.lock().iter().map(|(digest, fill)| (digest.clone(), fill.clone())).collect()
+    }
+
+    /// Waits for the blobs that clients already have to reach the store, so that a look at it finds them.
+    pub async fn await_commits(&self) {
+        for (_, fill) in self.downloads() {
+            if matches!(*fill.progress.borrow(), Progress::Verified { .. }) {
+                fill.ended().await;
+            }
+        }
+    }
+
     /// The blob's download, started if there is none.
     pub(super) fn fill(self: &Arc<Self>, pass: &Pass, digest: &Digest) -> Result<Arc<Fill>, Error> {
         let mut running = self.fills.running.lock();

@@ -28,10 +28,6 @@ impl Manifests {
     pub fn new() -> Self {
         Self { hot: Memory::with_weighter(8192, MEMORY, ByWeight), lookups: Flights::new(4096, Duration::from_secs(5)) }
     }
-
-    pub fn forget(&self, repository: &Repository) {
-        self.hot.retain(|(holder, _), _| holder != repository);
-    }
 }
 
 impl Cache {
@@ -77,6 +73,11 @@ impl Cache {
             let _ = Box::pin(self.store_manifest(repository, &manifest)).await;
         }
         Some(manifest)
+    }
+
+    /// Drops a repository's manifests from memory, so that the store has the last word on them.
+    pub fn forget_manifests(&self, repository: &Repository) {
+        self.manifests.hot.retain(|(holder, _), _| holder != repository);
     }
 
     /// Whoever holds it.

@@ -5,11 +5,13 @@ mod download;
 mod error;
 mod fill;
 mod gate;
+mod gather;
 mod image;
 mod job;
 mod lists;
 mod manifests;
-pub(crate) mod plan;
+pub(crate) mod pins;
+mod plan;
 mod read_ahead;
 mod reader;
 mod relay;
@@ -20,8 +22,11 @@ mod visibility;
 
 use std::sync::Arc;
 
+use anyhow::Context;
 pub use error::Error;
+pub use fill::Fill;
 pub use gate::{Pass, Visitor};
+pub use gather::{Gathered, Tally};
 pub use image::Image;
 pub use reader::Blob;
 pub use search::Locator;
@@ -40,6 +45,7 @@ pub struct Cache {
     pub config: Arc<Config>,
     pub store: Arc<Store>,
     pub upstreams: Upstreams,
+    pub pins: pins::Pins,
     gate: gate::Gate,
     visibilities: visibility::Visibilities,
     homes: search::Homes,
@@ -79,6 +85,7 @@ impl Cache {
         let gate = gate::Gate::new(&config)?;
         let store = Store::open(&config.data_dir, config.cache.max_size.0)?;
         Ok(Arc::new(Self {
+            pins: pins::Pins::load(&store).context("cannot read the pins")?,
             store,
             upstreams,
             gate,

@@ -63,6 +63,14 @@ impl Blob {
         self.span = span;
     }
 
+    /// The download that this is reading from, if any.
+    pub(super) fn progress(&self) -> Option<watch::Receiver<Progress>> {
+        match &self.source {
+            Source::Filling { progress, .. } => Some(progress.clone()),
+            Source::Stored(_) | Source::Relayed(_) => None,
+        }
+    }
+
     pub fn remaining(&self) -> u64 {
         self.span.end - self.span.start
     }

@@ -64,6 +64,32 @@ impl Cache {
             .unwrap_or_else(|| Error::Unrouted(format!("{name} names no registry, and routing.search is empty"))))
     }
 
+    /// The repositories that a name may mean, in order.
+    pub async fn candidates(&self, locator: &Locator) -> Result<Vec<Repository>, Error> {
+        let name = match locator {
+            Locator::In(repository) => return Ok(vec![repository.clone()]),
+            Locator::Search(name) => name,
+        };
+        let registries =
+            self.home_of(name).await?.map_or_else(|| self.config.routing.search.clone(), |home| vec![home]);
+        Ok(registries.into_iter().map(|registry| Repository::new(registry, name)).collect())
+    }
+
+    /// Frees the names that have settled on this repository. Returns whether there were any.
+    pub async fn forget_home(&self, repository: &Repository) -> Result<bool, Error> {
+        let spellings = [Some(repository.path()), repository.path().strip_prefix("library/")];
+        let mut was_home = false;
+        for name in spellings.into_iter().flatten().filter_map(|path| path.parse::<Name>().ok()) {
+            if self.home_of(&name).await?.is_some_and(|home| Repository::new(home, &name) == *repository) {
+                let freed = name.clone();
+                self.on_disk(move |store| store.remove_home(&freed)).await?;
+                self.homes.0.remove(&name);
+                was_home = true;
+            }
+        }
+        Ok(was_home)
+    }
+
     async fn home_of(&self, name: &Name) -> Result<Option<Registry>, Error> {
         if let Some(home) = self.homes.0.get(name) {
             return Ok(Some(home));

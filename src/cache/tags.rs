@@ -43,7 +43,7 @@ impl Cache {
                 return Ok((manifest, Outcome::Hit));
             }
             if known.failed.is_some_and(|failed| failed.elapsed() < REST_AFTER_FAILURE) {
-                return Ok((manifest, Outcome::Stale));
+                return Ok((Box::pin(self.pinned_manifest(pass, tag)).await.unwrap_or(manifest), Outcome::Stale));
             }
             cached = Some(manifest);
         }
@@ -59,22 +59,37 @@ impl Cache {
         let (owned, is_cached) = (tag.clone(), cached.is_some());
         let flight =
             self.look_up(pass, Reference::Tag(tag.clone()), |cache, pass| cache.refresh_tag(pass, owned, is_cached));
-        match (answer_in_time(pass, flight, is_cached).await, cached) {
+        // An outage is better met with the pinned image than with a newer one that is not whole yet.
+        let pinned = self.pinned_manifest(pass, tag).await;
+        let is_pinned = pinned.is_some();
+        let cached = pinned.or(cached);
+        match (answer_in_time(pass, flight, cached.is_some()).await, cached) {
             (Ok(fresh), Some(cached)) if fresh.digest == cached.digest => Ok((fresh, Outcome::Revalidated)),
             (Ok(fresh), _) => Ok((fresh, Outcome::Miss)),
-            (Err(error), Some(cached)) if error.is_outage() => Ok((cached, Outcome::Stale)),
+            (Err(error), Some(cached)) if error.is_outage() || is_pinned && error.is_absence() => {
+                Ok((cached, Outcome::Stale))
+            }
             (Err(error), _) => Err(error),
         }
     }
 
     async fn refresh_tag(self: Arc<Self>, pass: Pass, tag: Tag, is_cached: bool) -> Lookup {
-        let (repository, seen) = (pass.repository(), now_millis());
+        let (repository, reference, seen) = (pass.repository(), Reference::Tag(tag.clone()), now_millis());
         let lookup = self.ask_for_tag(&pass, &tag, is_cached).await;
         match &lookup {
-            Ok(manifest) => self.set_tag(repository, &tag, TagRecord { digest: manifest.digest.clone(), seen }).await,
+            Ok(manifest) => {
+                if let Err(error) =
+                    self.set_tag(repository, &tag, TagRecord { digest: manifest.digest.clone(), seen }).await
+                {
+                    tracing::warn!("{repository}:{tag} will not outlast a restart: {error}");
+                }
+                self.follow(repository, &reference, &manifest.digest);
+            }
             // One client's lack of access says nothing about the tag.
             Err(_) if matches!(pass.remote.identity, Identity::Client(_)) => {}
-            Err(error) if error.is_absence() => self.forget_tag(repository, &tag).await,
+            Err(error) if error.is_absence() && self.pins.get(repository, &reference).is_none() => {
+                self.forget_tag(repository, &tag).await
+            }
             Err(_) => {
                 let key = (repository.clone(), tag);
                 if let Some(known) = self.tags.0.peek(&key) {
@@ -111,19 +126,19 @@ impl Cache {
         Box::pin(self.tags.0.get_or_insert_async(&key, load)).await.ok()
     }
 
-    pub async fn set_tag(&self, repository: &Repository, tag: &Tag, record: TagRecord) {
+    pub async fn set_tag(&self, repository: &Repository, tag: &Tag, record: TagRecord) -> Result<(), Error> {
         let key = (repository.clone(), tag.clone());
         let known = self.tags.0.peek(&key).map(|known| known.record);
         if known.is_some_and(|known| known.seen > record.seen && known.seen <= now_millis()) {
-            return;
+            return Ok(());
         }
         self.tags.0.insert(key.clone(), Known { record: record.clone(), failed: None });
         // A tag that has not moved is not written again: after a restart it is merely revalidated.
-        self.try_on_disk("store a tag", move |store| match store.tag(&key.0, &key.1)? {
+        let written = self.on_disk(move |store| match store.tag(&key.0, &key.1)? {
             Some(stored) if stored.digest == record.digest => Ok(()),
             _ => store.set_tag(&key.0, &key.1, &record),
-        })
-        .await;
+        });
+        Ok(written.await?)
     }
 
     pub async fn forget_tag(&self, repository: &Repository, tag: &Tag) {

@@ -112,7 +112,7 @@ impl Cache {
             // Its owner may have deleted images before publishing it, so the upstream must vouch for each anew.
             let disowned = repository.clone();
             self.on_disk(move |store| store.disown(&disowned)).await?;
-            self.manifests.forget(repository);
+            self.forget_manifests(repository);
         }
         self.visibilities.known.insert(repository.clone(), new);
         if known.is_none_or(|known| Visibility { seen: new.seen, ..known } != new) {

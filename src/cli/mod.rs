@@ -3,18 +3,26 @@
 mod ca;
 mod config;
 mod doctor;
+mod export;
 mod health;
+mod import;
+mod ls;
+mod report;
 mod serve;
 mod setup;
+mod warm;
 
 use std::{io::Write, path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use clap::{Args, CommandFactory, Parser, Subcommand};
 
+use self::report::Report;
 use crate::{
+    cache::Image,
     config::{Config, Environment, LogLevel, Sources},
     logging,
+    manage::Request,
 };
 
 /// A caching pull-through OCI registry mirror for networks behind a corporate proxy.
@@ -39,10 +47,32 @@ enum Command {
     Setup(setup::Options),
     /// Walk each hop to the upstreams, and list the hosts that a firewall must allow
     Doctor(doctor::Options),
+    /// Fetch whole images ahead of need
+    Warm(warm::Options),
+    /// List the cached images
+    Ls(ls::Options),
+    /// Forget images, and free what no other image uses
+    Rm(Images),
+    /// Keep images through eviction and deletion upstream
+    Pin(Images),
+    /// Let pinned images be evicted again
+    Unpin(Images),
+    /// Hash every blob again, and remove the damaged ones
+    Verify,
+    /// Write cached images to an OCI image layout tar
+    Export(export::Options),
+    /// Add the images in an OCI image layout tar to the cache
+    Import(import::Options),
     /// Succeed if the mirror on this machine is ready
     Health,
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Args)]
+struct Images {
+    #[arg(value_name = "IMAGE", required = true)]
+    images: Vec<Image>,
 }
 
 #[derive(Args)]
@@ -90,6 +120,17 @@ fn run(Cli { command, settings }: Cli) -> Result<()> {
         Command::Ca(options) => ca::run(&config, &options),
         Command::Setup(options) => block_on(setup::run(&config, options)),
         Command::Doctor(options) => block_on(doctor::run(&config, options)),
+        Command::Warm(options) => warm::run(&config, options),
+        Command::Ls(options) => ls::run(&config, &options),
+        Command::Rm(Images { images }) => Report::of(&config, &Request::Remove(images))?.conclude(),
+        Command::Pin(Images { images }) => Report::of(&config, &Request::Pin(images))?.conclude(),
+        Command::Unpin(Images { images }) => Report::of(&config, &Request::Unpin(images))?.conclude(),
+        Command::Verify => match Report::of(&config, &Request::Verify)?.failed {
+            0 => Ok(()),
+            count => bail!("damaged blobs were removed ({count}); pull or warm their images to fetch them again"),
+        },
+        Command::Export(options) => export::run(&config, options),
+        Command::Import(options) => import::run(&config, &options),
         Command::Health => block_on(health::run(&config)),
         Command::Completions { shell } => {
             let mut script = Vec::new();
@@ -115,9 +156,16 @@ impl Settings {
     }
 }
 
+fn runtime() -> Result<tokio::runtime::Runtime> {
+    tokio::runtime::Builder::new_multi_thread()
+        .enable_all()
+        .max_blocking_threads(128)
+        .build()
+        .context("cannot start threads")
+}
+
 fn block_on(command: impl Future<Output = Result<()>>) -> Result<()> {
-    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().max_blocking_threads(128).build();
-    let runtime = runtime.context("cannot start threads")?;
+    let runtime = runtime()?;
     let result = runtime.block_on(command);
     // A stuck name lookup must not keep the process alive.
     runtime.shutdown_timeout(Duration::from_secs(1));

@@ -1,4 +1,4 @@
-use std::{fmt, str::FromStr, sync::Arc};
+use std::{fmt, io, str::FromStr, sync::Arc};
 
 use aws_lc_rs::digest::{Context, SHA256, SHA512};
 
@@ -63,6 +63,11 @@ impl Digest {
         }
     }
 
+    /// Enough for a person to tell it from others.
+    pub fn short(&self) -> String {
+        format!("{}:{}", self.algorithm().name(), &self.hex()[..12])
+    }
+
     pub fn hex(&self) -> String {
         hex::encode(self.as_bytes())
     }
@@ -99,6 +104,17 @@ impl Algorithm {
             Self::Sha256 => "sha256",
             Self::Sha512 => "sha512",
         }
+    }
+}
+
+impl io::Write for Hasher {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.update(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

@@ -6,6 +6,7 @@ mod name;
 mod platform;
 mod range;
 mod reference;
+mod tree;
 
 pub use digest::{Algorithm, Digest, Hasher};
 pub use manifest::{ACCEPTED_TYPES, Descriptor, MAX_MANIFEST_SIZE, Manifest, OCI_INDEX};
@@ -13,6 +14,7 @@ pub use name::{Name, Registry, Repository};
 pub use platform::Platform;
 pub use range::{ByteRange, ContentRange};
 pub use reference::{Reference, Tag};
+pub use tree::{Holder, Tree};
 
 /// Text that is not the kind of value it was given as.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

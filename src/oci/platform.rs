@@ -22,7 +22,26 @@ impl Platform {
         // These are what the bare architecture means.
         let variant =
             variant.filter(|&variant| !matches!((architecture, variant), ("arm64", "v8") | ("amd64", "v1") | (_, "")));
-        Self { os: os.into(), architecture: architecture.into(), variant: variant.map(str::to_owned) }
+        // It comes from a stranger's manifest, and goes to terminals and into files of ours.
+        let tame = |part: &str| {
+            let kept = part.chars().filter(|c| c.is_ascii_alphanumeric() || "._-".contains(*c)).take(32);
+            Some(kept.collect::<String>().to_ascii_lowercase())
+                .filter(|part| !part.is_empty())
+                .unwrap_or_else(|| "unknown".into())
+        };
+        Self { os: tame(os), architecture: tame(architecture), variant: variant.map(tame) }
+    }
+
+    /// What an image's config blob says.
+    pub fn of_config(config: &[u8]) -> Option<Self> {
+        #[derive(serde::Deserialize)]
+        struct Config {
+            os: String,
+            architecture: String,
+            variant: Option<String>,
+        }
+        let Config { os, architecture, variant } = serde_json::from_slice(config).ok()?;
+        Some(Self::new(&os, &architecture, variant.as_deref()))
     }
 
     pub fn of_this_machine() -> Self {

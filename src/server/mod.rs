@@ -9,6 +9,7 @@ pub(crate) mod intercept;
 mod listener;
 mod reply;
 pub(crate) mod route;
+mod status;
 
 use std::{
     net::SocketAddr,
@@ -27,6 +28,7 @@ use crate::{
     cache::Cache,
     config::Config,
     egress::Target,
+    manage,
     task::blocking,
     tls::{self, Certificates},
 };
@@ -42,6 +44,7 @@ pub struct Server {
     pub addresses: Vec<(Role, SocketAddr)>,
     tls: Arc<rustls::ServerConfig>,
     users: Option<Arc<Users>>,
+    images: status::Images,
     places: Arc<Semaphore>,
     connections: TaskTracker,
     draining: CancellationToken,
@@ -98,9 +101,16 @@ impl Server {
         }
         let serves_images = addresses.iter().any(|(role, _)| *role != Role::Admin);
         ensure!(serves_images, "listen.https, listen.http and listen.intercept are all off; set one");
+        if let Err(error) = manage::listen(cache.clone()) {
+            warn!(
+                "commands such as ls and warm cannot reach this server, since {} takes no socket: {error}",
+                config.data_dir
+            );
+        }
         let server = Self {
             tls: certificates.server_config(),
             users: users.map(Arc::new),
+            images: status::Images::default(),
             places: Arc::new(Semaphore::new(config.limits.connections)),
             connections: TaskTracker::new(),
             draining: CancellationToken::new(),

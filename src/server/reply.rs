@@ -91,7 +91,7 @@ impl Problem {
             Error::Unrouted(_) => Self::new(StatusCode::NOT_FOUND, "NAME_UNKNOWN", error),
             Error::Denied(_) => Self::new(StatusCode::FORBIDDEN, "DENIED", error),
             Error::LoginRequired(_) => Self::login_required(error),
-            Error::TurnedPrivate | Error::Unavailable(_) | Error::Disk(_) => Self::unavailable(error),
+            Error::TurnedPrivate | Error::Unavailable(_) | Error::Unfit(_) | Error::Disk(_) => Self::unavailable(error),
         }
     }
 

@@ -143,6 +143,10 @@ impl Store {
         self.layout.write_json(&self.layout.searched_name(name), registry)
     }
 
+    pub fn remove_home(&self, name: &Name) -> io::Result<()> {
+        if_present(fs::remove_file(self.layout.searched_name(name))).map(drop)
+    }
+
     /// Removes the tags and lists whose content has been evicted.
     pub fn sweep_names(&self) -> io::Result<()> {
         for repository in self.repositories()? {

@@ -86,14 +86,25 @@ impl Store {
 
     /// Stores content that is already in memory, or adds to its record.
     pub fn put(self: &Arc<Self>, digest: &Digest, bytes: Bytes, record: Record) -> io::Result<()> {
+        self.put_with(digest, record, bytes.len() as u64, |ingest| ingest.write(0, &[bytes]).map(drop))
+    }
+
+    /// Stores the `size` bytes that `write` provides, or only adds to the record if they are there.
+    pub fn put_with(
+        self: &Arc<Self>,
+        digest: &Digest,
+        record: Record,
+        size: u64,
+        write: impl FnOnce(&Ingest) -> io::Result<()>,
+    ) -> io::Result<()> {
         // Two tags of one image often arrive together, and only one may write.
         let _turn = self.puts[usize::from(digest.as_bytes()[0])].lock();
         if let Some(_stored) = self.get(digest)? {
             self.touch(digest);
             return self.amend(digest, |known| known.absorb(record));
         }
-        let ingest = self.ingest(digest, bytes.len() as u64)?;
-        ingest.write(0, &[bytes])?;
+        let ingest = self.ingest(digest, size)?;
+        write(&ingest)?;
         ingest.commit(record)
     }
 

@@ -67,6 +67,11 @@ impl Layout {
         }
     }
 
+    /// A file with no name, which is gone once it is closed.
+    pub fn scratch_file(&self) -> io::Result<File> {
+        tempfile::tempfile_in(self.folder("tmp"))
+    }
+
     pub(super) fn folder(&self, name: &str) -> PathBuf {
         self.root.join(name)
     }
@@ -122,7 +127,7 @@ impl Layout {
     fn create_folders(&self) -> io::Result<()> {
         let mut builder = fs::DirBuilder::new();
         builder.recursive(true).mode(0o700);
-        ["records", "blobs", "partial", "repositories", "names", "tmp"]
+        ["records", "blobs", "partial", "repositories", "names", "pins", "tmp"]
             .iter()
             .try_for_each(|name| builder.create(self.folder(name)))
     }

@@ -8,6 +8,7 @@ mod index;
 mod ingest;
 mod layout;
 mod ledger;
+mod pin;
 mod read;
 mod record;
 mod room;
@@ -21,6 +22,7 @@ pub use ingest::Ingest;
 pub use layout::{InUse, Layout};
 pub use ledger::{Entry, Lease, charge};
 use parking_lot::{Mutex, MutexGuard};
+pub use pin::{Pin, Scope};
 pub use read::{read_at, read_if_resident};
 pub use record::Record;
 pub use spans::Spans;
@@ -70,6 +72,11 @@ impl Store {
         store.scan(remembered).map_err(|error| anyhow::anyhow!("cannot read {}: {error}", root.display()))?;
         crate::metrics::METRICS.cache_max_size.set(max_size as i64);
         Ok(Arc::new(store))
+    }
+
+    /// What stored and partial blobs count against the cap. Does not block.
+    pub fn used(&self) -> u64 {
+        self.ledger.charged()
     }
 
     pub fn max_size(&self) -> u64 {

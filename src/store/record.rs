@@ -31,7 +31,7 @@ impl Record {
     }
 
     /// Adds what `other` knows.
-    pub(super) fn absorb(&mut self, other: Self) {
+    pub fn absorb(&mut self, other: Self) {
         self.media_type = self.media_type.take().or(other.media_type);
         for holder in other.holders {
             if !self.is_held_by(&holder) {

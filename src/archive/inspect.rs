@@ -1,0 +1,154 @@
+//! Reads an archive through and checks all of it, before anything is stored.
+
+use std::{collections::HashMap, io::Read, sync::Arc};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::Value;
+
+use super::{CONTAINERD_NAME, Contents, Member, OCI_NAME, PRIVATE, Packed, for_each_member};
+use crate::{
+    cache::{Image, Locator},
+    oci::{Digest, Hasher, Holder, MAX_MANIFEST_SIZE, Manifest, Platform, Reference, Registry, Repository, Tree},
+    store::Record,
+};
+
+const MAX_BLOBS: usize = 200_000;
+const MAX_MANIFEST_BYTES: u64 = 256 << 20;
+/// containerd marks an image's referrers with this, and gives them no name.
+const CONTAINERD_SUBJECT: &str = "io.containerd.manifest.subject";
+
+#[derive(Default)]
+struct Found {
+    index: Option<Value>,
+    has_docker_manifest: bool,
+    sizes: HashMap<Digest, u64>,
+    manifests: HashMap<Digest, Arc<Manifest>>,
+    manifest_bytes: u64,
+    platforms: HashMap<Digest, Platform>,
+}
+
+/// `name` is for the image that has none, or for the only one.
+pub fn inspect(source: impl Read, name: Option<&Image>) -> Result<Contents> {
+    let mut found = Found::default();
+    for_each_member(source, |member, size, bytes| found.add(member, size, bytes))?;
+    let Some(index) = &found.index else {
+        ensure!(
+            !found.has_docker_manifest,
+            "it is in the format of Docker before 25, which keeps no registry digests; use a newer docker save, skopeo or ctr"
+        );
+        bail!("it has no index.json, so it is not an OCI image layout");
+    };
+    let all = index["manifests"].as_array().into_iter().flatten();
+    let entries: Vec<_> = all.filter(|entry| entry["annotations"][CONTAINERD_SUBJECT].is_null()).collect();
+    ensure!(!entries.is_empty(), "it holds no image");
+    let unnamed = entries.iter().filter(|entry| own_name(entry).is_none()).count();
+    ensure!(
+        name.is_none() || entries.len() == 1 || unnamed == 1,
+        "--name needs exactly one unnamed image, and it holds {unnamed}"
+    );
+
+    let mut contents = Contents::default();
+    for entry in &entries {
+        let digest: Digest = entry["digest"].as_str().unwrap_or_default().parse().context("index.json")?;
+        let image = match (own_name(entry), name) {
+            (Some(own), _) if name.is_none() || entries.len() > 1 => own.parse().context("index.json")?,
+            (_, Some(name)) => name.clone(),
+            _ => bail!("{digest} has no name in it; give one with --name"),
+        };
+        let packed = found.pack(&image, digest, entry["annotations"][PRIVATE] == "true")?;
+        found.record(&mut contents, &packed, entry["mediaType"].as_str());
+        contents.images.push(packed);
+    }
+    Ok(contents)
+}
+
+fn own_name(entry: &Value) -> Option<&str> {
+    let annotation = |key| entry["annotations"][key].as_str();
+    annotation(CONTAINERD_NAME).or(annotation(OCI_NAME).filter(|name| name.contains(['/', ':'])))
+}
+
+impl Found {
+    fn add(&mut self, member: Member, size: u64, source: &mut dyn Read) -> Result<()> {
+        let mut start = Vec::new();
+        source.take(MAX_MANIFEST_SIZE as u64).read_to_end(&mut start)?;
+        match member {
+            Member::DockerManifest => self.has_docker_manifest = true,
+            Member::Index => {
+                self.index = Some(serde_json::from_slice(&start).context("index.json is not JSON of at most 4 MiB")?)
+            }
+            Member::Blob(digest) => {
+                let mut hasher = Hasher::new(digest.algorithm());
+                hasher.update(&start);
+                std::io::copy(source, &mut hasher)?;
+                let actual = hasher.finish();
+                ensure!(actual == digest, "the blob {digest} in it is damaged: it hashes to {actual}");
+                if start.len() as u64 == size {
+                    self.understand(&digest, start);
+                }
+                self.sizes.insert(digest, size);
+                ensure!(
+                    self.sizes.len() <= MAX_BLOBS && self.manifest_bytes <= MAX_MANIFEST_BYTES,
+                    "it holds too many images; split it"
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// The index may come last, so whatever could be a manifest or a config is noted on the way.
+    fn understand(&mut self, digest: &Digest, bytes: Vec<u8>) {
+        self.platforms.extend(Platform::of_config(&bytes).map(|platform| (digest.clone(), platform)));
+        let manifest = Manifest::parse(digest.clone(), None, bytes.into());
+        if let Some(manifest) =
+            manifest.filter(|manifest| manifest.config.is_some() || manifest.layers.len() + manifest.children.len() > 0)
+        {
+            self.manifest_bytes += manifest.weight();
+            self.manifests.insert(digest.clone(), Arc::new(manifest));
+        }
+    }
+
+    fn pack(&self, image: &Image, digest: Digest, private: bool) -> Result<Packed> {
+        let tree = Tree::of(self, &digest);
+        ensure!(tree.is_complete, "no platform of {image} is whole in it");
+        if let Reference::Digest(named) = &image.reference {
+            ensure!(*named == digest, "{image} names other content than its entry, {digest}");
+        }
+        let repository = match &image.locator {
+            Locator::In(repository) => repository.clone(),
+            // As in the tools that wrote it.
+            Locator::Search(name) => Repository::new(Registry::hub(), name),
+        };
+        Ok(Packed {
+            repository,
+            reference: image.reference.clone(),
+            digest,
+            private,
+            platforms: tree.platforms,
+            content: tree.whole,
+        })
+    }
+
+    fn record(&self, contents: &mut Contents, image: &Packed, media_type: Option<&str>) {
+        for (digest, size) in &image.content {
+            let declared = media_type.filter(|_| *digest == image.digest);
+            let media_type =
+                self.manifests.get(digest).map(|manifest| declared.unwrap_or(manifest.media_type()).to_owned());
+            let record = Record { size: *size, media_type, holders: vec![image.repository.clone()] };
+            contents.blobs.entry(digest.clone()).and_modify(|known| known.absorb(record.clone())).or_insert(record);
+        }
+    }
+}
+
+impl Holder for Found {
+    fn manifest(&self, digest: &Digest) -> Option<Arc<Manifest>> {
+        self.manifests.get(digest).cloned()
+    }
+
+    fn size(&self, digest: &Digest) -> Option<u64> {
+        self.sizes.get(digest).copied()
+    }
+
+    fn platform(&self, config: &Digest) -> Option<Platform> {
+        self.platforms.get(config).cloned()
+    }
+}

@@ -1,0 +1,44 @@
+//! OCI image layout tars, for carrying images across an air gap.
+//!
+//! Nothing is ever unpacked: a member's name only says which digest its bytes must have.
+
+mod inspect;
+mod read;
+mod write;
+
+use std::collections::BTreeMap;
+
+pub use inspect::inspect;
+pub use read::{Member, decompressed, for_each_member};
+use serde::{Deserialize, Serialize};
+pub use write::write;
+
+use crate::{
+    oci::{Digest, Platform, Reference, Repository},
+    store::Record,
+};
+
+/// Where containerd and Docker keep an image's whole name.
+const CONTAINERD_NAME: &str = "io.containerd.image.name";
+/// The standard's place, which some tools fill with the tag alone.
+const OCI_NAME: &str = "org.opencontainers.image.ref.name";
+/// Ours, so that a private image stays private on the far side.
+const PRIVATE: &str = "io.pullthru.private";
+
+/// The images in an archive.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Contents {
+    pub images: Vec<Packed>,
+    /// Each blob that they use, as it is to be recorded.
+    pub blobs: BTreeMap<Digest, Record>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Packed {
+    pub repository: Repository,
+    pub reference: Reference,
+    pub digest: Digest,
+    pub private: bool,
+    pub platforms: Vec<Platform>,
+    pub content: BTreeMap<Digest, u64>,
+}

@@ -1,0 +1,48 @@
+use std::sync::Arc;
+
+use anyhow::Result;
+use clap::Args;
+
+use super::report::Report;
+use crate::{
+    config::Config,
+    manage::{Listed, Request},
+    text,
+};
+
+const HEADINGS: [&str; 7] = ["NAME", "DIGEST", "PLATFORMS", "SIZE", "LAST USED", "PINNED", "COMPLETE"];
+
+#[derive(Args)]
+pub struct Options {
+    /// Print the list as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(config: &Arc<Config>, options: &Options) -> Result<()> {
+    let images = Report::of(config, &Request::List)?.images;
+    super::print(if options.json { serde_json::to_string_pretty(&images)? + "\n" } else { table(&images) })
+}
+
+fn table(images: &[Listed]) -> String {
+    let yes_or_no = |flag| if flag { "yes" } else { "no" }.to_owned();
+    let row = |image: &Listed| {
+        let (digest, size) = (image.digest.short(), text::size(image.size));
+        [
+            image.name.clone(),
+            digest,
+            image.platform_names(),
+            size,
+            image.last_used.clone(),
+            yes_or_no(image.pinned),
+            yes_or_no(image.complete),
+        ]
+    };
+    let rows: Vec<_> = [HEADINGS.map(str::to_owned)].into_iter().chain(images.iter().map(row)).collect();
+    let widths: [usize; 7] = std::array::from_fn(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
+    let line = |row: &[String; 7]| {
+        let cells: String = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
+        cells.trim_end().to_owned() + "\n"
+    };
+    rows.iter().map(line).collect()
+}

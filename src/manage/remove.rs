@@ -1,0 +1,79 @@
+//! `rm`.
+
+use std::{collections::HashSet, io, sync::Arc};
+
+use anyhow::{Result, ensure};
+
+use super::{
+    inventory::{self, Cached, inventory},
+    session::Reporter,
+};
+use crate::{
+    cache::{Cache, Image},
+    oci::{Digest, Reference},
+    text,
+};
+
+pub async fn remove(cache: &Arc<Cache>, images: &[Image], reporter: &Reporter) -> Result<()> {
+    let mut inventory = inventory(cache).await?;
+    for image in images {
+        reporter.finished(image, remove_one(cache, &mut inventory, image).await).await;
+    }
+    Ok(())
+}
+
+async fn remove_one(cache: &Arc<Cache>, inventory: &mut Vec<Cached>, image: &Image) -> Result<String> {
+    let Some(found) = inventory::find(cache, inventory, image).await? else {
+        // Its tag may be gone upstream, which is just when a name should be free to resolve elsewhere.
+        let mut was_known = false;
+        for repository in cache.candidates(&image.locator).await? {
+            let has_images = inventory.iter().any(|cached| cached.repository == repository);
+            was_known |= !has_images && cache.forget_home(&repository).await?;
+        }
+        ensure!(was_known, "it is not cached; `pullthru ls` shows what is");
+        return Ok("forgotten".into());
+    };
+    let (repository, digest) = (found.repository.clone(), found.listed.digest.clone());
+    // A digest means the image under all of its names.
+    let is_meant = |cached: &Cached| {
+        let by_digest = matches!(image.reference, Reference::Digest(_)) && cached.listed.digest == digest;
+        cached.repository == repository && (cached.reference == image.reference || by_digest)
+    };
+    if let Some(pinned) = inventory.iter().find(|cached| is_meant(cached) && cached.listed.pinned) {
+        anyhow::bail!("it is pinned; run `pullthru unpin {}` first", pinned.listed.name);
+    }
+    let doomed: Vec<_> = inventory.extract_if(.., |cached| is_meant(cached)).collect();
+    for cached in &doomed {
+        if let Reference::Tag(tag) = &cached.reference {
+            cache.forget_tag(&repository, tag).await;
+        }
+    }
+    cache.forget_home(&repository).await?;
+
+    let pins = cache.pins.all();
+    let users = inventory.iter().map(|cached| (&cached.repository, &cached.tree.present));
+    let users: Vec<_> = users.chain(pins.iter().map(|pin| (&pin.repository, &pin.content))).collect();
+    let content: HashSet<&Digest> = doomed.iter().flat_map(|cached| cached.tree.present.keys()).collect();
+    let (mut unused, mut used_elsewhere) = (Vec::new(), Vec::new());
+    for digest in content {
+        let holders: Vec<_> =
+            users.iter().filter(|(_, content)| content.contains_key(digest)).map(|(holder, _)| *holder).collect();
+        if holders.is_empty() {
+            unused.push(digest.clone());
+        } else if !holders.contains(&&repository) {
+            used_elsewhere.push(digest.clone());
+        }
+    }
+    let disowned = repository.clone();
+    let freed = cache.on_disk(move |store| {
+        used_elsewhere.iter().try_for_each(|digest| store.remove_holder(digest, &disowned))?;
+        let free = |digest| {
+            let size = store.entry(digest).map_or(0, |entry| entry.size);
+            store.remove(digest).map(|()| size)
+        };
+        unused.iter().map(free).sum::<io::Result<u64>>()
+    });
+    let freed = freed.await;
+    cache.forget_manifests(&repository);
+    Ok(format!("removed, freeing {}", text::size(freed?)))
+}

@@ -1,0 +1,143 @@
+//! The store's end of a session.
+
+use std::{
+    fs,
+    io::{self, Write},
+    os::unix::{fs::PermissionsExt, net},
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use anyhow::{Result, anyhow};
+use tokio::{
+    net::UnixListener,
+    sync::{Semaphore, mpsc},
+};
+
+use super::{
+    Event, Request, inventory, remove, transport, verify, warm,
+    wire::{Frame, SOCKET, at_socket},
+};
+use crate::{
+    cache::{Cache, Tally},
+    task::blocking,
+};
+
+/// Each holds up to two of the blocking threads.
+const SESSIONS_AT_ONCE: usize = 8;
+const PROGRESS_EVERY: Duration = Duration::from_millis(100);
+
+/// Sends to the command. It waits for a slow one, and does nothing for one that has gone.
+#[derive(Clone)]
+pub struct Reporter(mpsc::Sender<Frame>);
+
+/// Lets commands reach a running server. Blocks briefly, and needs the directory's lock.
+pub fn listen(cache: Arc<Cache>) -> io::Result<()> {
+    let path = cache.config.data_dir.join(SOCKET);
+    let _ = fs::remove_file(&path);
+    let listener = at_socket(&cache.config.data_dir, |path| UnixListener::bind(path))?;
+    fs::set_permissions(&path, fs::Permissions::from_mode(0o600))?;
+    let (places, owner) = (Arc::new(Semaphore::new(SESSIONS_AT_ONCE)), rustix::process::geteuid().as_raw());
+    tokio::spawn(async move {
+        while let Ok(place) = places.clone().acquire_owned().await {
+            let Ok((stream, _)) = listener.accept().await else {
+                tokio::time::sleep(PROGRESS_EVERY).await;
+                continue;
+            };
+            // The file's mode came a moment after the socket did.
+            let is_owner = stream.peer_cred().is_ok_and(|peer| [owner, 0].contains(&peer.uid()));
+            if let (true, Ok(stream)) = (is_owner, stream.into_std()) {
+                let session = serve(cache.clone(), stream);
+                tokio::spawn(async move { (session.await, place) });
+            }
+        }
+    });
+    Ok(())
+}
+
+pub async fn serve(cache: Arc<Cache>, stream: net::UnixStream) {
+    let Ok(mut output) = stream.set_nonblocking(false).and_then(|()| stream.try_clone()) else { return };
+    let (sender, mut frames) = mpsc::channel::<Frame>(16);
+    let writing = blocking(move || {
+        while let Some(frame) = frames.blocking_recv()
+            && output.write_all(&frame.encode()).is_ok()
+        {}
+    });
+    let working = async move {
+        let reporter = Reporter(sender);
+        // A command that was interrupted shows as a write that fails.
+        tokio::select! {
+            result = run(&cache, stream, &reporter) => reporter.send(Event::End { error: result.err().map(|error| format!("{error:#}")) }).await,
+            () = reporter.0.closed() => {}
+        }
+    };
+    tokio::join!(writing, working);
+}
+
+async fn run(cache: &Arc<Cache>, mut stream: net::UnixStream, reporter: &Reporter) -> Result<()> {
+    let (frame, stream) = blocking(move || (Frame::read(&mut stream), stream)).await;
+    let (Frame::Json(json) | Frame::Archive(json)) = frame?;
+    let request = serde_json::from_slice(&json).map_err(|_| anyhow!("the server is another release of pullthru"))?;
+    cache.await_commits().await;
+    match request {
+        Request::Warm { images, scope, pin } => warm::warm(cache, &images, &scope, pin, reporter).await,
+        Request::Pin(images) => warm::pin(cache, &images, reporter).await?,
+        Request::Unpin(images) => warm::unpin(cache, &images, reporter).await,
+        Request::List => {
+            for image in inventory(cache).await? {
+                reporter.send(Event::Image(image.listed)).await;
+            }
+        }
+        Request::Remove(images) => remove::remove(cache, &images, reporter).await?,
+        Request::Verify => verify::verify(cache, reporter).await?,
+        Request::Export(images) => transport::export(cache, &images, reporter).await?,
+        Request::Import { contents, pin } => transport::import(cache, contents, pin, stream, reporter).await?,
+    }
+    Ok(())
+}
+
+impl Reporter {
+    pub async fn send(&self, event: Event) {
+        if let Ok(frame) = Frame::json(&event) {
+            let _ = self.0.send(frame).await;
+        }
+    }
+
+    pub async fn finished(&self, subject: impl ToString, result: Result<String>) {
+        let subject = subject.to_string();
+        let event = match result {
+            Ok(note) => Event::Done { subject, note },
+            Err(error) => Event::Failed { subject, cause: format!("{error:#}") },
+        };
+        self.send(event).await;
+    }
+
+    /// Reports `tally` for as long as `work` runs.
+    pub async fn showing<T>(&self, subject: &str, tally: &Tally, work: impl Future<Output = T>) -> T {
+        let mut work = std::pin::pin!(work);
+        loop {
+            if let Ok(value) = tokio::time::timeout(PROGRESS_EVERY, work.as_mut()).await {
+                return value;
+            }
+            let progress = Event::Progress {
+                subject: subject.into(),
+                done: tally.done.load(Relaxed),
+                total: tally.total.load(Relaxed),
+            };
+            // Skipped when the command is behind, so that the work never waits for a progress bar.
+            drop(Frame::json(&progress).map(|frame| self.0.try_send(frame)));
+        }
+    }
+}
+
+/// For an archive, from a thread that may block.
+impl Write for Reporter {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.blocking_send(Frame::Archive(bytes.to_vec())).map_err(|_| io::ErrorKind::BrokenPipe)?;
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

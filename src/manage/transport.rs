@@ -1,0 +1,129 @@
+//! `export` and `import`.
+
+use std::{
+    collections::BTreeMap,
+    io::Read,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
+
+use anyhow::{Context, Result, ensure};
+
+use super::{
+    inventory::{self, inventory},
+    session::Reporter,
+    warm::describe,
+};
+use crate::{
+    archive::{self, Contents, Member, Packed},
+    cache::{Cache, Image, Tally},
+    oci::{Digest, Reference},
+    store::{Pin, Record, Scope, Store, TagRecord, Visibility, now_millis},
+    text,
+};
+
+const CHUNK: u64 = 1 << 20;
+const SUBJECT: &str = "the archive";
+
+pub async fn export(cache: &Cache, images: &[Image], reporter: &Reporter) -> Result<()> {
+    let (inventory, mut packed) = (inventory(cache).await?, Vec::new());
+    for image in images {
+        let cached = inventory::find(cache, &inventory, image).await?.filter(|cached| cached.tree.is_complete);
+        let cached =
+            cached.with_context(|| format!("{image} is not wholly cached; run `pullthru warm {image}` first"))?;
+        packed.push(Packed {
+            repository: cached.repository.clone(),
+            reference: image.reference.clone(),
+            digest: cached.listed.digest.clone(),
+            private: cache.visibility(&cached.repository).await.is_none_or(|known| known.private),
+            platforms: cached.tree.platforms.clone(),
+            content: cached.tree.whole.clone(),
+        });
+    }
+    let content: BTreeMap<_, _> = packed.iter().flat_map(|image| image.content.clone()).collect();
+    let _leases: Vec<_> = content.keys().map(|digest| cache.store.lease(digest)).collect();
+    let (tally, size) = (Arc::new(Tally::default()), content.values().sum());
+    tally.total.store(size, Relaxed);
+    let (output, counter) = (reporter.clone(), tally.clone());
+    let writing = cache.on_disk(move |store| archive::write(store, &packed, output, |size| counter.add(size)));
+    reporter.showing(SUBJECT, &tally, writing).await?;
+    reporter.finished(SUBJECT, Ok(format!("written, {}", text::size(size)))).await;
+    Ok(())
+}
+
+/// The command has read the archive through once already, so by now it is known to be whole.
+pub async fn import(
+    cache: &Arc<Cache>,
+    contents: Contents,
+    pin: bool,
+    source: impl Read + Send + 'static,
+    reporter: &Reporter,
+) -> Result<()> {
+    let Contents { images, blobs } = contents;
+    for image in &images {
+        cache.upstream_for(&image.repository)?;
+    }
+    let sizes: BTreeMap<_, _> = blobs.iter().map(|(digest, record)| (digest.clone(), record.size)).collect();
+    cache.check_room(&sizes)?;
+    let _leases: Vec<_> = sizes.keys().map(|digest| cache.store.lease(digest)).collect();
+    for image in &images {
+        // Undated, so that a mirror which can ask the upstream does so at the first pull.
+        let visibility = match cache.visibility(&image.repository).await {
+            known if image.private && known.is_none_or(|known| !known.private) => {
+                Visibility { private: true, account_reads: true, seen: now_millis() }
+            }
+            None => Visibility::public(0),
+            Some(_) => continue,
+        };
+        cache.record_visibility(&image.repository, visibility).await?;
+    }
+
+    let tally = Arc::new(Tally::default());
+    tally.total.store(sizes.values().sum(), Relaxed);
+    let counter = tally.clone();
+    reporter.showing(SUBJECT, &tally, cache.on_disk(move |store| store_blobs(store, blobs, source, &counter))).await?;
+    for image in images {
+        let name = Image::new(&image.repository, image.reference.clone());
+        reporter.finished(name, name_image(cache, image, pin).await).await;
+    }
+    Ok(())
+}
+
+fn store_blobs(
+    store: &Arc<Store>,
+    mut wanted: BTreeMap<Digest, Record>,
+    source: impl Read,
+    tally: &Tally,
+) -> Result<()> {
+    archive::for_each_member(source, |member, size, bytes| {
+        let Member::Blob(digest) = member else { return Ok(()) };
+        let Some(record) = wanted.remove(&digest) else { return Ok(()) };
+        let stored = store.put_with(&digest, record, size, |ingest| {
+            for offset in (0..size).step_by(CHUNK as usize) {
+                let mut chunk = vec![0; (size - offset).min(CHUNK) as usize];
+                bytes.read_exact(&mut chunk)?;
+                ingest.write(offset, &[chunk.into()])?;
+            }
+            Ok(())
+        });
+        tally.add(size);
+        stored.with_context(|| format!("cannot store {digest}"))
+    })?;
+    ensure!(wanted.is_empty(), "the archive changed while it was being read");
+    Ok(())
+}
+
+/// Names come last, so that none ever leads to half an image.
+async fn name_image(cache: &Arc<Cache>, image: Packed, is_pinned: bool) -> Result<String> {
+    let Packed { repository, reference, digest, platforms, content, .. } = image;
+    let seen = now_millis();
+    if let Reference::Tag(tag) = &reference {
+        cache.set_tag(&repository, tag, TagRecord { digest: digest.clone(), seen }).await?;
+    }
+    let is_pinned = is_pinned || cache.pins.get(&repository, &reference).is_some_and(|pin| pin.digest != digest);
+    let pin = Pin { repository, reference, digest, scope: Scope { platforms, referrers: false }, content, seen };
+    let note = describe(&pin, is_pinned);
+    if is_pinned {
+        cache.pin(pin).await?;
+    }
+    Ok(note)
+}

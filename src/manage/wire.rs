@@ -1,0 +1,93 @@
+//! What a command and the process that owns the store say to each other.
+//!
+//! A frame is a kind byte, a big-endian `u32` length and that many bytes. An import's archive follows
+//! its request unframed.
+
+use std::{
+    fs::File,
+    io::{self, Read},
+    os::fd::AsRawFd,
+    path::{Path, PathBuf},
+};
+
+use serde::{Deserialize, Serialize};
+
+use super::Listed;
+use crate::{archive::Contents, cache::Image, store::Scope};
+
+pub const SOCKET: &str = "control.sock";
+const MAX_FRAME: u32 = 64 << 20;
+
+#[derive(Serialize, Deserialize)]
+pub enum Request {
+    Warm { images: Vec<Image>, scope: Scope, pin: bool },
+    List,
+    Remove(Vec<Image>),
+    Pin(Vec<Image>),
+    Unpin(Vec<Image>),
+    Verify,
+    Export(Vec<Image>),
+    Import { contents: Contents, pin: bool },
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Event {
+    Progress {
+        subject: String,
+        done: u64,
+        total: u64,
+    },
+    /// One subject is finished, with what there is to say about it.
+    Done {
+        subject: String,
+        note: String,
+    },
+    Failed {
+        subject: String,
+        cause: String,
+    },
+    Image(Listed),
+    /// The last event. Without it, the other end died.
+    End {
+        error: Option<String>,
+    },
+}
+
+pub enum Frame {
+    Json(Vec<u8>),
+    Archive(Vec<u8>),
+}
+
+impl Frame {
+    pub fn json(value: &impl Serialize) -> io::Result<Self> {
+        Ok(Self::Json(serde_json::to_vec(value)?))
+    }
+
+    pub fn encode(&self) -> Vec<u8> {
+        let (kind, bytes) = match self {
+            Self::Json(bytes) => (b'j', bytes),
+            Self::Archive(bytes) => (b'a', bytes),
+        };
+        [&[kind][..], &(bytes.len() as u32).to_be_bytes(), bytes].concat()
+    }
+
+    pub fn read(source: &mut impl Read) -> io::Result<Self> {
+        let mut head = [0; 5];
+        source.read_exact(&mut head)?;
+        let [kind, length @ ..] = head;
+        let length = Some(u32::from_be_bytes(length)).filter(|&length| length <= MAX_FRAME);
+        let mut bytes = vec![0; length.ok_or_else(|| io::Error::other("a message is larger than 64 MiB"))? as usize];
+        source.read_exact(&mut bytes)?;
+        Ok(if kind == b'a' { Self::Archive(bytes) } else { Self::Json(bytes) })
+    }
+}
+
+/// Calls `act` with a path to the socket that fits a socket address, however long the directory's is.
+pub fn at_socket<T>(data_dir: &Path, act: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
+    let direct = data_dir.join(SOCKET);
+    if direct.as_os_str().len() < 100 {
+        return act(&direct);
+    }
+    let folder = File::open(data_dir)?;
+    act(&PathBuf::from(format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd())))
+}

@@ -1,0 +1,165 @@
+//! The status page.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant, SystemTime},
+};
+
+use askama::Template;
+use tokio::sync::Mutex;
+
+use super::Server;
+use crate::{
+    manage::{Listed, inventory},
+    metrics::METRICS,
+    text,
+    upstream::Upstream,
+};
+
+const IMAGES_PER_PAGE: usize = 50;
+const DOWNLOADS_SHOWN: usize = 20;
+/// A list is kept this many times as long as it took to make, so reloading cannot keep the disk busy.
+const KEEP_FACTOR: u32 = 10;
+const WORTH_KEEPING: Duration = Duration::from_millis(100);
+
+/// The latest image list, and until when it will do.
+#[derive(Default)]
+pub struct Images(Mutex<Option<(Instant, Arc<Vec<Listed>>)>>);
+
+#[derive(Template)]
+#[template(path = "page.html", config = "src/server/status/askama.toml")]
+struct Page {
+    hit_ratio: String,
+    requests: u64,
+    saved: String,
+    served: String,
+    used: u64,
+    cap: u64,
+    certificate: String,
+    ca: String,
+    services: Vec<Service>,
+    downloads: Vec<Download>,
+    more_downloads: usize,
+    images: Vec<Listed>,
+    matching: usize,
+    search: String,
+    page: usize,
+    pages: usize,
+    setup: Option<String>,
+}
+
+/// An upstream, or the bucket.
+struct Service {
+    name: String,
+    route: String,
+    state: &'static str,
+    quota: String,
+    last_error: String,
+}
+
+struct Download {
+    repository: String,
+    digest: String,
+    arrived: u64,
+    size: u64,
+}
+
+pub async fn render(server: &Server, query: &str) -> anyhow::Result<String> {
+    let parameter =
+        |name| form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == name).map(|(_, value)| value);
+    let search = text::excerpt(parameter("q").unwrap_or_default().trim(), 256);
+    let (all, wanted) = (images(server).await?, search.to_lowercase());
+    let is_match =
+        |image: &&Listed| image.name.to_lowercase().contains(&wanted) || image.digest.to_string().starts_with(&wanted);
+    let matching: Vec<_> = all.iter().filter(is_match).collect();
+    let pages = matching.len().div_ceil(IMAGES_PER_PAGE).max(1);
+    let page = parameter("page").and_then(|page| page.parse().ok()).unwrap_or(1).clamp(1, pages);
+
+    let (hits, requests) = METRICS.pulls();
+    let (served, fetched) = METRICS.bytes_served_and_fetched();
+    let mut downloads = downloads(server);
+    let more_downloads = downloads.drain(downloads.len().min(DOWNLOADS_SHOWN)..).count();
+    let page = Page {
+        hit_ratio: if requests == 0 { "–".into() } else { format!("{:.0}%", 100.0 * hits as f64 / requests as f64) },
+        requests,
+        saved: text::size(served.saturating_sub(fetched)),
+        served: text::size(served),
+        used: server.cache.store.used(),
+        cap: server.cache.store.max_size(),
+        certificate: date(server.certificates.expires()),
+        ca: date(server.certificates.authority.expires),
+        services: server
+            .cache
+            .upstreams
+            .iter()
+            .map(|upstream| Service::of(upstream, server.config.cache.offline))
+            .collect(),
+        downloads,
+        more_downloads,
+        images: matching
+            .iter()
+            .skip((page - 1) * IMAGES_PER_PAGE)
+            .take(IMAGES_PER_PAGE)
+            .map(|&image| image.clone())
+            .collect(),
+        matching: matching.len(),
+        search,
+        page,
+        pages,
+        setup: server.setup_command(),
+    };
+    Ok(page.render()?)
+}
+
+async fn images(server: &Server) -> anyhow::Result<Arc<Vec<Listed>>> {
+    let mut kept = server.images.0.lock().await;
+    let started = Instant::now();
+    if let Some((_, images)) = kept.as_ref().filter(|(until, _)| started < *until) {
+        return Ok(images.clone());
+    }
+    server.cache.await_commits().await;
+    let images = Arc::new(inventory(&server.cache).await?.into_iter().map(|cached| cached.listed).collect::<Vec<_>>());
+    let took = started.elapsed();
+    *kept = (took > WORTH_KEEPING).then(|| (started + took * KEEP_FACTOR, images.clone()));
+    Ok(images)
+}
+
+fn downloads(server: &Server) -> Vec<Download> {
+    let mut running = server.cache.downloads();
+    running.sort_by_key(|(_, fill)| fill.started);
+    let describe = |(digest, fill): (crate::oci::Digest, Arc<crate::cache::Fill>)| {
+        let progress = fill.progress().borrow().clone();
+        let repository = fill.leader.repository().to_string();
+        Download { repository, digest: digest.short(), arrived: progress.arrived(), size: progress.size().unwrap_or(0) }
+    };
+    running.into_iter().map(describe).collect()
+}
+
+impl Service {
+    fn of(upstream: &Upstream, offline: bool) -> Self {
+        let health = upstream.health.state();
+        Self {
+            name: upstream.registry.to_string(),
+            route: upstream.dialer().router.route(upstream.target()).to_string(),
+            state: if offline { "offline" } else { state(health.working) },
+            quota: health.quota.map(|quota| quota.to_string()).unwrap_or_default(),
+            last_error: dated(health.last_error),
+        }
+    }
+}
+
+fn state(working: Option<bool>) -> &'static str {
+    match working {
+        Some(true) => "up",
+        Some(false) => "failing",
+        None => "unused",
+    }
+}
+
+fn dated(error: Option<(SystemTime, String)>) -> String {
+    error.map(|(at, error)| format!("{}: {error}", humantime::format_rfc3339_seconds(at))).unwrap_or_default()
+}
+
+fn date(time: SystemTime) -> String {
+    time::OffsetDateTime::from(time).date().to_string()
+}

@@ -1,0 +1,69 @@
+//! Pins, one file each.
+
+use std::{collections::BTreeMap, fs, io, path::PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Store,
+    layout::{if_present, names_in, read_json},
+};
+use crate::oci::{Algorithm, Digest, Platform, Reference, Repository};
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Pin {
+    pub repository: Repository,
+    pub reference: Reference,
+    /// The manifest or index that was whole when this was written. A tag may have moved on since.
+    pub digest: Digest,
+    pub scope: Scope,
+    /// Everything that must stay, with its size.
+    pub content: BTreeMap<Digest, u64>,
+    /// In milliseconds since 1970.
+    pub seen: u64,
+}
+
+/// How much of an image is meant.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Scope {
+    /// Empty for all of them.
+    pub platforms: Vec<Platform>,
+    /// Also signatures, attestations and whatever else refers to it.
+    pub referrers: bool,
+}
+
+impl Scope {
+    pub fn union(&self, other: &Self) -> Self {
+        let mut platforms = [&self.platforms[..], &other.platforms].concat();
+        platforms.sort();
+        platforms.dedup();
+        platforms.retain(|_| !self.platforms.is_empty() && !other.platforms.is_empty());
+        Self { platforms, referrers: self.referrers || other.referrers }
+    }
+}
+
+impl Store {
+    pub fn pins(&self) -> io::Result<Vec<Pin>> {
+        let (folder, mut pins) = (self.layout.folder("pins"), Vec::new());
+        for path in names_in(&folder)?.into_iter().map(|name| folder.join(name)) {
+            match read_json(&path)? {
+                Some(pin) => pins.push(pin),
+                None => tracing::error!("{} is damaged, so its image is no longer pinned", path.display()),
+            }
+        }
+        Ok(pins)
+    }
+
+    pub fn set_pin(&self, pin: &Pin) -> io::Result<()> {
+        self.layout.write_json(&self.pin_path(&pin.repository, &pin.reference), pin)
+    }
+
+    pub fn remove_pin(&self, repository: &Repository, reference: &Reference) -> io::Result<()> {
+        if_present(fs::remove_file(self.pin_path(repository, reference))).map(drop)
+    }
+
+    fn pin_path(&self, repository: &Repository, reference: &Reference) -> PathBuf {
+        let name = format!("{repository} {reference}");
+        self.layout.folder("pins").join(Digest::of(Algorithm::Sha256, name.as_bytes()).hex())
+    }
+}
