@@ -58,6 +58,13 @@ fn a_target_without_a_host_gets_400() {
 }
 
 #[test]
+fn a_target_with_stray_brackets_gets_400() {
+    for authority in ["a[2001:db8::1]:443", "a[b]:443"] {
+        assert_eq!(outcome_for(authority), Err(400), "{authority}");
+    }
+}
+
+#[test]
 fn a_head_that_is_cut_short_gets_400() {
     let head = "CONNECT quay.io:443 HTTP/1.1\r\nHost: quay.io\r\n\r\n";
     for length in 0..head.len() {
