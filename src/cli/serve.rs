@@ -70,6 +70,12 @@ fn announce(server: &Server) {
             "a login in a client's proxy URL crosses the plain intercept listener unencrypted; one from `docker login` does not"
         );
     }
+    // A container's own name and addresses mean nothing to the nodes.
+    if config.tls.names.is_empty()
+        && ["/.dockerenv", "/run/.containerenv"].iter().any(|mark| std::fs::exists(mark).unwrap_or(false))
+    {
+        info!("in a container, set PULLTHRU_TLS_NAMES to the name or address by which other machines reach this one");
+    }
     if let Some(command) = server.setup_command() {
         info!("next, on each node: {command}");
     }

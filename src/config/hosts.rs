@@ -89,7 +89,9 @@ impl Hosts {
         }
         let domain = text.strip_prefix("*.").unwrap_or(text).trim_matches('.');
         let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
-        (!domain.is_empty() && domain.bytes().all(is_allowed)).then(|| Self::Domain(domain.to_ascii_lowercase()))
+        // `192.168.` and `10.0.0.256` are meant as addresses, and as domains would silently match nothing.
+        let is_number = domain.rsplit('.').next().is_some_and(|last| last.bytes().all(|byte| byte.is_ascii_digit()));
+        (!is_number && domain.bytes().all(is_allowed)).then(|| Self::Domain(domain.to_ascii_lowercase()))
     }
 }
 

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use toml::{Table, Value};
 
-use super::{Config, Egress, FilePath, HostList, Optional, ProxyChoice};
+use super::{Config, Egress, FilePath, HostList, Optional, ProxyChoice, explain};
 use crate::{oci::Registry, text};
 
 /// Everything that a configuration is made from.
@@ -52,16 +52,13 @@ impl Sources {
     /// Like [`Self::load`], with the file's text given.
     pub fn load_text(&self, text: &str) -> Result<Config> {
         let file = self.file.as_ref().map_or("the configuration".into(), |path| path.display().to_string());
-        // The parser's own message quotes the line, which may hold a password.
-        let mut table: Table = text.parse().map_err(|error: toml::de::Error| {
-            let line = text::line_at(text.as_bytes(), error.span().map_or(0, |span| span.start));
-            anyhow!("{file}, line {line}{}: {}", key_on_line(text, line), text::excerpt(error.message(), 200))
-        })?;
+        let mut table: Table = text.parse().map_err(|error| anyhow!("{file}, {}", explain::syntax(text, &error)))?;
+        check_upstream_names(&table)?;
         let overridden = self.overlay(&mut table)?;
         let mut config: Config = serde_path_to_error::deserialize(table).map_err(|error| {
             let key = error.path().to_string();
             let origin = key.split('[').next().and_then(|key| overridden.get(key)).unwrap_or(&file);
-            anyhow!("{key} (from {origin}): {}", text::excerpt(error.inner().message(), 400))
+            anyhow!("{key} (from {origin}): {}", explain::value(error.inner()))
         })?;
         self.fill_in_data_dir(&mut config)?;
         self.fill_in_proxies(&mut config.egress)?;
@@ -116,6 +113,11 @@ impl Sources {
                 (*setting, *origin) = (Optional(Some(choice)), name);
             }
         }
+        // Said outright, or the printed configuration would lend `proxy` to http:// hosts when read back.
+        if egress.proxy.get().is_some() && egress.http_proxy.get().is_none() {
+            (egress.http_proxy, egress.origins.http_proxy) =
+                (Optional(Some(ProxyChoice::Direct)), "HTTP_PROXY is not set");
+        }
         if let (true, Some((name, value))) =
             (egress.no_proxy.is_empty(), self.environment.first(["NO_PROXY", "no_proxy"]))
         {
@@ -130,6 +132,7 @@ fn default_values() -> Result<BTreeMap<String, Value>> {
     let mut values = BTreeMap::new();
     for (name, value) in Table::try_from(Config::default())? {
         match value {
+            Value::Table(_) if name == "upstreams" => {}
             Value::Table(section) => {
                 values.extend(section.into_iter().map(|(key, value)| (format!("{name}.{key}"), value)))
             }
@@ -152,15 +155,22 @@ fn typed_like(default: &Value, text: &str) -> Value {
     }
 }
 
-fn key_on_line(text: &str, line: usize) -> String {
-    let key = text.lines().nth(line - 1).and_then(|line| line.split_once('=')).map(|(key, _)| key.trim());
-    let key = key.filter(|key| key.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'_'));
-    key.map(|key| format!(" ({key})")).unwrap_or_default()
+fn check_upstream_names(table: &Table) -> Result<()> {
+    let mut seen = BTreeMap::new();
+    for (name, settings) in table.get("upstreams").and_then(Value::as_table).into_iter().flatten() {
+        if let Some((rest, _)) = settings.as_table().into_iter().flatten().find(|(_, value)| value.is_table()) {
+            bail!("upstreams.{name}.{rest}: a registry's name needs quotes, as in [upstreams.\"ghcr.io\"]");
+        }
+        if let Some(earlier) = name.parse::<Registry>().ok().and_then(|registry| seen.insert(registry, name)) {
+            bail!("upstreams.\"{earlier}\" and upstreams.\"{name}\" are the same registry; keep one");
+        }
+    }
+    Ok(())
 }
 
 fn fill_in_upstreams(config: &mut Config) -> Result<()> {
-    for built_in in [Registry::hub(), "quay.io".parse()?] {
-        config.upstreams.entry(built_in).or_default();
+    for registry in super::built_in() {
+        config.upstreams.entry(registry).or_default();
     }
     config.upstreams.retain(|_, upstream| upstream.enabled);
     for (registry, upstream) in &mut config.upstreams {
@@ -190,6 +200,11 @@ fn check(config: &Config) -> Result<()> {
     ensure!(
         tls.ca_cert.get().is_some() == tls.ca_key.get().is_some(),
         "tls.ca_cert and tls.ca_key must be set together"
+    );
+    ensure!(
+        config.cache.max_size.0 >= 64 << 10,
+        "cache.max_size is only {} bytes; give a unit, as in 100GiB",
+        config.cache.max_size.0
     );
     for (key, count, most) in [
         ("egress.connections_per_blob", egress.connections_per_blob, 32),

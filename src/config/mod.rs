@@ -1,5 +1,6 @@
 //! The file, the environment and the flags, parsed once into checked types.
 
+mod explain;
 mod hosts;
 mod layers;
 mod patterns;
@@ -12,8 +13,8 @@ pub use hosts::HostList;
 pub use layers::{Environment, Sources};
 pub use patterns::Patterns;
 pub use proxy::{Proxy, ProxyChoice, ProxyKind};
-use serde::{Deserialize, Serialize};
-pub use values::{Address, BaseUrl, FilePath, Optional, ServerName, Size, Span};
+use serde::{Deserialize, Serialize, Serializer};
+pub use values::{Address, BaseUrl, BucketUrl, FilePath, Optional, ServerName, Size, Span};
 
 use crate::oci::{Registry, Repository};
 
@@ -28,9 +29,11 @@ pub struct Config {
     pub routing: Routing,
     pub intercept: Intercept,
     pub access: Access,
+    pub storage: Storage,
     pub limits: Limits,
     pub log: Log,
     /// After loading, exactly the enabled upstreams.
+    #[serde(serialize_with = "with_removed_ones")]
     pub upstreams: BTreeMap<Registry, Upstream>,
 }
 
@@ -105,6 +108,12 @@ pub struct Access {
     pub allow: Patterns,
     pub deny: Patterns,
     pub htpasswd: Optional<FilePath>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Storage {
+    pub s3: Optional<BucketUrl>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -248,6 +257,21 @@ impl Default for Upstream {
     fn default() -> Self {
         Self { enabled: true, url: Optional(None), proxy: Optional(None), client_credentials: false }
     }
+}
+
+fn built_in() -> impl Iterator<Item = Registry> {
+    ["docker.io", "quay.io"].into_iter().filter_map(|name| name.parse().ok())
+}
+
+/// So that the printed configuration does not bring a built-in upstream back.
+fn with_removed_ones<S: Serializer>(
+    upstreams: &BTreeMap<Registry, Upstream>,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    let mut all: BTreeMap<_, _> =
+        built_in().map(|name| (name, Upstream { enabled: false, ..Upstream::default() })).collect();
+    all.extend(upstreams.clone());
+    all.serialize(serializer)
 }
 
 fn seconds(count: u64) -> Span {

@@ -48,15 +48,20 @@ fn canonical(text: &str) -> Result<String, String> {
             "{text:?} can match no repository; write the registry and no tag, as in docker.io/library/* or quay.io/acme/**"
         )
     };
-    let Some((host, path)) = text.split_once('/') else {
-        return if text.contains("**") { Ok(text.to_ascii_lowercase()) } else { Err(invalid()) };
+    let is_spelled_with = |part: &str, extra: &[u8]| {
+        let is_allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || b"._-*".contains(&byte);
+        !part.is_empty() && part.bytes().all(|byte| is_allowed(byte) || extra.contains(&byte))
     };
-    let is_allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || b"._-*".contains(&byte);
-    if !path.split('/').all(|component| !component.is_empty() && component.bytes().all(is_allowed)) {
+    let Some((host, path)) = text.split_once('/') else {
+        let text = text.to_ascii_lowercase();
+        return if text.contains("**") && is_spelled_with(&text, b"") { Ok(text) } else { Err(invalid()) };
+    };
+    let host = host.to_ascii_lowercase();
+    if !is_spelled_with(&host, b":[]") || !path.split('/').all(|component| is_spelled_with(component, b"")) {
         return Err(invalid());
     }
     if host.contains('*') {
-        return Ok(format!("{}/{path}", host.to_ascii_lowercase()));
+        return Ok(format!("{host}/{path}"));
     }
     Registry::split_prefix(text).ok_or_else(invalid)?;
     let registry: Registry = host.parse().map_err(|_| invalid())?;

@@ -36,6 +36,14 @@ pub struct FilePath(pub PathBuf);
 #[derive(Clone)]
 pub struct BaseUrl(pub Url);
 
+/// `s3://bucket/prefix`.
+#[derive(Clone)]
+pub struct BucketUrl {
+    pub bucket: String,
+    /// Without a slash at either end.
+    pub prefix: String,
+}
+
 /// A host name, wildcard name or address that a certificate can carry.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ServerName(String);
@@ -189,6 +197,28 @@ impl FromStr for BaseUrl {
 impl fmt::Display for BaseUrl {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.0.as_str().trim_end_matches('/'))
+    }
+}
+
+impl FromStr for BucketUrl {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        const EXPECTED: &str =
+            "expected s3://bucket or s3://bucket/prefix; the endpoint and the keys go in AWS_* variables";
+        let rest = text.strip_prefix("s3://").ok_or(EXPECTED)?.trim_end_matches('/');
+        let is_part = |part: &str| {
+            !part.trim_matches('.').is_empty()
+                && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-=".contains(&byte))
+        };
+        let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
+        rest.split('/').all(is_part).then(|| Self { bucket: bucket.into(), prefix: prefix.into() }).ok_or(EXPECTED)
+    }
+}
+
+impl fmt::Display for BucketUrl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(format!("s3://{}/{}", self.bucket, self.prefix).trim_end_matches('/'))
     }
 }
 

@@ -54,7 +54,7 @@ impl Manifest {
         let media_type = [media_type, json.get("mediaType").and_then(Value::as_str), Some(by_shape)]
             .into_iter()
             .flatten()
-            .filter(|name| name.is_ascii())
+            .filter(|name| name.is_ascii() && !name.trim().is_empty())
             .find_map(|name| HeaderValue::from_str(name).ok())?;
         Some(Self {
             digest_header: HeaderValue::try_from(digest.to_string()).ok()?,

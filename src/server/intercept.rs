@@ -91,6 +91,7 @@ pub fn parse(head: &[u8]) -> Result<Connect, Problem> {
     let authority: Authority =
         request.path.filter(|path| !path.contains('@')).and_then(|path| path.parse().ok()).ok_or_else(malformed)?;
     let host = authority.host().trim_matches(['[', ']']).trim_end_matches('.').to_ascii_lowercase();
+    rustls::pki_types::ServerName::try_from(host.as_str()).map_err(|_| malformed())?;
     let login = request.headers.iter().find(|header| header.name.eq_ignore_ascii_case("proxy-authorization"));
     Ok(Connect {
         target: Target { host, port: authority.port_u16().ok_or_else(malformed)?, tls: true },

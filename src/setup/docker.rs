@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 use serde_json::Value;
 
 use super::{Mirror, Node, edit};
+use crate::oci::Registry;
 
 const DAEMON: &str = "/etc/docker/daemon.json";
 /// Sorts last, so that it wins over a drop-in that names the corporate proxy.
@@ -39,7 +40,12 @@ fn as_hub_mirror(mirror: &Mirror<'_>, node: &mut Node) -> Result<()> {
 fn through_intercept(mirror: &Mirror<'_>, node: &mut Node, proxy: &str) -> Result<()> {
     ensure!(!mirror.ca.is_empty(), "the intercept route needs the mirror's CA; give it with --ca or --ca-fingerprint");
     // A variable, because Docker before 23 refuses to start with `proxies` in daemon.json.
-    node.edit(DROP_IN, |_| Ok(format!("[Service]\nEnvironment=\"HTTPS_PROXY={}\"\n", proxy.replace('%', "%%"))))?;
+    let mut unit = format!("[Service]\nEnvironment=\"HTTPS_PROXY={}\"\n", proxy.replace('%', "%%"));
+    if mirror.registries.iter().any(Registry::is_hub) {
+        // For Docker Hub itself the classic image store reads no certs.d, only the daemon's own roots.
+        unit += "Environment=\"SSL_CERT_DIR=/etc/ssl/certs:/etc/pki/tls/certs:/etc/docker/certs.d/docker.io\"\n";
+    }
+    node.edit(DROP_IN, |_| Ok(unit))?;
     if !node.read(DAEMON)?.trim().is_empty() {
         node.edit(DAEMON, |present| {
             edit::json(present, |daemon| {

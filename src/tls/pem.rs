@@ -23,6 +23,10 @@ pub fn certificates(bytes: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
     }
     let text = tidy(bytes);
     ensure!(!text.contains("BEGIN PKCS7"), "it is a PKCS#7 bundle; convert it with `openssl pkcs7 -print_certs`");
+    ensure!(
+        !text.contains("BEGIN TRUSTED"),
+        "it is in OpenSSL's TRUSTED CERTIFICATE form; convert it with `openssl x509 -in`"
+    );
     let certificates = CertificateDer::pem_slice_iter(text.as_bytes())
         .collect::<Result<Vec<_>, _>>()
         .map_err(|_| anyhow!("its PEM is cut short or damaged"))?;

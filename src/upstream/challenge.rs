@@ -1,4 +1,7 @@
-use hyper::{HeaderMap, header::WWW_AUTHENTICATE};
+use hyper::{
+    HeaderMap,
+    header::{HeaderValue, WWW_AUTHENTICATE},
+};
 
 /// How a registry wants us to identify ourselves.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -10,8 +13,12 @@ pub enum Challenge {
 impl Challenge {
     /// Prefers Bearer when both are offered.
     pub fn of(headers: &HeaderMap) -> Option<Self> {
-        let values = headers.get_all(WWW_AUTHENTICATE).into_iter().filter_map(|value| value.to_str().ok());
-        let offers = values.flat_map(|value| http_auth::ChallengeParser::new(value).map_while(Result::ok));
+        // A realm may be in any language, and the parser takes only ASCII.
+        let ascii = |value: &HeaderValue| {
+            value.as_bytes().iter().map(|&byte| if byte.is_ascii() { char::from(byte) } else { '?' }).collect()
+        };
+        let values: Vec<String> = headers.get_all(WWW_AUTHENTICATE).into_iter().map(ascii).collect();
+        let offers = values.iter().flat_map(|value| http_auth::ChallengeParser::new(value).map_while(Result::ok));
         offers.filter_map(|offer| Self::from_offer(&offer)).min_by_key(|challenge| *challenge == Self::Basic)
     }
 

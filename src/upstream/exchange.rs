@@ -210,9 +210,12 @@ pub fn resolve(base: &Uri, location: &str) -> Option<Uri> {
     };
     let is_usable = |uri: &Uri| {
         matches!(uri.scheme_str(), Some("http" | "https"))
-            && uri
-                .authority()
-                .is_some_and(|authority| !authority.host().is_empty() && !authority.as_str().contains('@'))
+            && uri.authority().is_some_and(|authority| {
+                let after_host =
+                    authority.as_str().strip_prefix(authority.host()).filter(|_| !authority.as_str().contains('@'));
+                !authority.host().is_empty()
+                    && after_host.is_some_and(|port| matches!(port, "" | ":") || authority.port_u16().is_some())
+            })
     };
     let joined = || url::Url::parse(&base.to_string()).ok()?.join(location).ok()?.as_str().parse().ok();
     verbatim.parse().ok().filter(is_usable).or_else(|| joined().filter(is_usable))

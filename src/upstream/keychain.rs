@@ -111,8 +111,11 @@ impl Accounts {
             entries.extend(Entry::new(&key, Source::Helper(helper)));
         }
         // `docker login` also leaves OAuth tokens under keys below Hub's own; they name no repository.
-        for (key, auth) in
-            file.auths.into_iter().flatten().filter(|(key, _)| !key.contains("/v1/") || key.ends_with("/v1/"))
+        for (key, auth) in file
+            .auths
+            .into_iter()
+            .flatten()
+            .filter(|(key, _)| host_and_path(key).1.strip_prefix("v1/").is_none_or(str::is_empty))
         {
             if let Some(login) = auth.login().with_context(|| format!("the entry for {}", host_and_path(&key).0))? {
                 entries.extend(Entry::new(&key, Source::Inline(Arc::new(login))));

@@ -236,7 +236,12 @@ impl fmt::Display for Listing {
 pub fn next_page(header: &str) -> Option<&str> {
     header.split('<').skip(1).find_map(|link| {
         let (target, parameters) = link.split_once('>')?;
-        let relations = parameters.split([';', ',']).find_map(|parameter| parameter.trim().strip_prefix("rel="))?;
+        let relations = parameters
+            .split([';', ','])
+            .filter_map(|parameter| parameter.split_once('='))
+            .find(|(name, _)| name.trim().eq_ignore_ascii_case("rel"))?
+            .1
+            .trim();
         let is_next = relations.trim_matches('"').split(' ').any(|relation| relation.eq_ignore_ascii_case("next"));
         is_next.then(|| target.split_once('?').map(|(_, query)| query))?
     })
