@@ -250,11 +250,11 @@ fn many_clients_share_one_lookup_of_a_tag() {
     let site = Site::new();
     let (image, mirror) = (site.hub.image(APP), site.serve());
     let gate = site.hub.hold(ManifestGet);
-    std::thread::scope(|scope| {
-        scope.spawn(|| in_parallel(20, |_| mirror.get(&tag(APP, "latest")).assert_is(&image.manifest)));
-        eventually("all the clients are there", || mirror.metric("connections", &[]) > 20);
-        gate.open();
-    });
+    let mut clients = in_parallel(20, |_| mirror.connect().unwrap());
+    clients.iter_mut().for_each(|client| client.send("GET", &tag(APP, "latest")).unwrap());
+    gate.await_arrivals(1);
+    gate.open();
+    clients.iter_mut().for_each(|client| drop(client.reply("GET").unwrap().assert_is(&image.manifest)));
     assert_eq!((site.hub.count(ManifestGet), site.hub.count(ManifestHead), site.hub.count(Token)), (1, 0, 1));
 }
 
@@ -290,6 +290,17 @@ fn a_blob_in_another_repository_costs_a_check_and_no_download() {
     assert_eq!((site.quay.count(BlobHead), site.quay.count(BlobGet)), (1, 0));
     assert_eq!(mirror.fetch("quay.io/acme/copy", &blob).cache(), "hit");
     assert_eq!(files_in(&site.path("data/blobs")).len(), 1);
+}
+
+#[test]
+fn a_public_blob_that_a_repositorys_manifest_lists_costs_not_even_a_check() {
+    let site = Site::new();
+    let (image, mirror) = (site.hub.push_image("acme/copy", "latest", site.hub.image(APP)), site.serve());
+    mirror.pull(APP, &image);
+    mirror.settle();
+    site.hub.forget_requests();
+    mirror.pull("acme/copy", &image);
+    assert_eq!(site.hub.count(BlobHead) + site.hub.count(BlobGet), 0);
 }
 
 #[test]

@@ -45,6 +45,8 @@ pub struct Download {
 
 pub struct Response {
     pub status: u16,
+    /// The whole status line.
+    pub line: String,
     pub headers: Vec<(String, String)>,
     pub body: Vec<u8>,
     /// Bytes of the promised length that have not arrived.
@@ -157,7 +159,13 @@ impl Client {
 
 impl Connection {
     pub fn request(&mut self, method: &str, path: &str) -> io::Result<Response> {
-        let mut response = self.ask(method, path)?;
+        self.send(method, path)?;
+        self.reply(method)
+    }
+
+    /// The whole reply to a request that was sent.
+    pub fn reply(&mut self, method: &str) -> io::Result<Response> {
+        let mut response = self.head_of_reply(method)?;
         response.receive(&mut self.stream, usize::MAX);
         Ok(response)
     }
@@ -168,14 +176,23 @@ impl Connection {
         assert!(!is_timeout(&io::copy(&mut self.stream, &mut io::sink())), "the connection stayed open");
     }
 
-    fn ask(&mut self, method: &str, path: &str) -> io::Result<Response> {
+    pub fn send(&mut self, method: &str, path: &str) -> io::Result<()> {
         let Client { host, headers, .. } = &self.client;
         let host = if host.contains(':') { format!("[{host}]") } else { host.clone() };
         let request = format!("{method} {path} HTTP/1.1\r\nHost: {host}\r\n{headers}\r\n");
-        self.stream.get_mut().write_all(request.as_bytes())?;
+        self.stream.get_mut().write_all(request.as_bytes())
+    }
+
+    /// Reads the head and leaves the body.
+    pub fn ask(&mut self, method: &str, path: &str) -> io::Result<Response> {
+        self.send(method, path)?;
+        self.head_of_reply(method)
+    }
+
+    fn head_of_reply(&mut self, method: &str) -> io::Result<Response> {
         let (line, headers) = read_head(&mut self.stream)?;
         let status = line.split(' ').nth(1).and_then(|status| status.parse().ok()).ok_or(io::ErrorKind::InvalidData)?;
-        let mut response = Response { status, headers, body: Vec::new(), missing: 0 };
+        let mut response = Response { status, line, headers, body: Vec::new(), missing: 0 };
         if method != "HEAD" {
             response.missing = response.header("content-length").expect("a reply has a length").parse().unwrap();
         }
@@ -276,9 +293,9 @@ impl Response {
 
 impl fmt::Debug for Response {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { status, headers, body, missing } = self;
+        let Self { line, headers, body, missing, .. } = self;
         let text = str::from_utf8(body).ok().filter(|text| text.len() < 2000).unwrap_or("…");
-        write!(f, "{status} {headers:?}, {} bytes with {missing} missing: {text}", body.len())
+        write!(f, "{line} {headers:?}, {} bytes with {missing} missing: {text}", body.len())
     }
 }
 

@@ -17,9 +17,9 @@ use std::{
 };
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-pub use client::{Client, Response};
+pub use client::{Client, Download, Response};
 pub use content::{Content, Image, Index};
-pub use pki::{Authority, CA, Identity, SYSTEM_CA, pem};
+pub use pki::{Authority, CA, Identity, SYSTEM_CA, new_key, pem};
 pub use process::{Mirror, Output};
 pub use proxy::{Proxy, ProxyKind};
 pub use registry::{Auth, Kind::*, Registry};

@@ -29,12 +29,12 @@ pub struct Identity {
 
 impl Authority {
     pub fn new(name: &str) -> Self {
-        let (params, key) = (ca_params(name, &[]), KeyPair::generate().unwrap());
+        let (params, key) = (ca_params(name, &[]), new_key());
         Self { certificate: params.self_signed(&key).unwrap().into(), issuer: Issuer::new(params, key) }
     }
 
     pub fn intermediate(&self, name: &str) -> Self {
-        let (params, key) = (ca_params(name, &[]), KeyPair::generate().unwrap());
+        let (params, key) = (ca_params(name, &[]), new_key());
         Self { certificate: params.signed_by(&key, &self.issuer).unwrap().into(), issuer: Issuer::new(params, key) }
     }
 
@@ -48,7 +48,7 @@ impl Authority {
 
     /// Good for every name that a stand-in goes by.
     pub fn issue(&self) -> Identity {
-        self.issue_with(KeyPair::generate().unwrap(), |_| {})
+        self.issue_with(new_key(), |_| {})
     }
 
     pub fn issue_with(&self, key: KeyPair, change: impl FnOnce(&mut CertificateParams)) -> Identity {
@@ -61,7 +61,7 @@ impl Authority {
 impl Identity {
     /// What `openssl req -x509` makes: its own issuer, and marked as a CA.
     pub fn self_signed() -> Self {
-        let key = KeyPair::generate().unwrap();
+        let key = new_key();
         Self { certificate: ca_params("Self-signed", &STAND_IN_NAMES).self_signed(&key).unwrap().into(), key }
     }
 
@@ -75,6 +75,11 @@ impl Identity {
             ServerConfig::builder_with_provider(default_provider().into()).with_safe_default_protocol_versions();
         Arc::new(builder.unwrap().with_no_client_auth().with_single_cert(vec![self.certificate.clone()], key).unwrap())
     }
+}
+
+/// P-256, because rcgen's default makes every handshake several times slower.
+pub fn new_key() -> KeyPair {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap()
 }
 
 pub fn pem(label: &str, der: &[u8]) -> String {

@@ -1,0 +1,102 @@
+//! Which layers start before a client asks for them.
+
+use crate::support::*;
+
+fn downloads_of(site: &Site, layers: &[Content]) -> Vec<usize> {
+    layers.iter().map(|layer| site.hub.downloads(layer).len()).collect()
+}
+
+/// A mirror that has read the manifest of an image with layers of these sizes.
+fn knowing(site: &Site, sizes: &[usize]) -> (Image, Mirror) {
+    let (image, mirror) = (site.hub.push_image(APP, "latest", Image::of_sizes(sizes)), site.serve());
+    mirror.get(&tag(APP, "latest")).assert_is(&image.manifest);
+    (image, mirror)
+}
+
+#[test]
+fn a_layer_starts_those_after_it_and_not_those_before() {
+    let site = Site::new();
+    let (image, mirror) = knowing(&site, &[KIB; 4]);
+    mirror.fetch(APP, &image.layers[1]);
+    eventually("the later layers are stored", || image.layers[2..].iter().all(|layer| site.stored(layer).is_some()));
+    assert_eq!(downloads_of(&site, &image.layers), [0, 1, 1, 1]);
+    mirror.pull(APP, &image);
+    assert_eq!(downloads_of(&site, &image.layers), [1; 4]);
+}
+
+#[test]
+fn a_manifest_its_config_and_a_head_start_no_layer() {
+    let site = Site::new();
+    let (image, mirror) = knowing(&site, &[KIB; 3]);
+    mirror.fetch(APP, &image.config);
+    mirror.head(&image.layers[0].at(APP)).assert_status(200);
+    mirror.settle();
+    assert_eq!(downloads_of(&site, &image.layers), [0; 3]);
+}
+
+#[test]
+fn nothing_is_read_ahead_when_it_is_turned_off() {
+    let site = Site::with("cache.read_ahead = false");
+    let (image, mirror) = knowing(&site, &[KIB; 3]);
+    mirror.fetch(APP, &image.layers[0]);
+    mirror.settle();
+    assert_eq!(downloads_of(&site, &image.layers), [1, 0, 0]);
+}
+
+#[test]
+fn nothing_is_fetched_for_another_platform_even_behind_a_shared_layer() {
+    let (site, shared) = (Site::new(), Content::random(KIB));
+    let layers = || vec![shared.clone(), Content::random(KIB), Content::random(KIB)];
+    let images = ["linux/amd64", "linux/arm64"].map(|platform| Image::new(platform, layers()));
+    let (index, mirror) = (site.hub.push_index(APP, "latest", Index::new(images.to_vec())), site.serve());
+    let [ours, theirs] = &images;
+    for content in [&index.manifest, &ours.manifest, &theirs.manifest, &shared, &ours.layers[1]] {
+        mirror.fetch(APP, content);
+    }
+    eventually("our last layer is stored", || site.stored(&ours.layers[2]).is_some());
+    assert_eq!(downloads_of(&site, &theirs.layers), [1, 0, 0]);
+}
+
+#[test]
+fn few_layers_are_read_ahead_at_once_and_clients_do_not_queue_behind_them() {
+    let site = Site::new();
+    let ((image, mirror), gate) = (knowing(&site, &[KIB; 20]), Gate::default());
+    let (held, wanted) = (gate.clone(), [0, 19].map(|number| image.layers[number].digest.clone()));
+    site.hub.always(BlobGet, move |request, reply| {
+        if !wanted.iter().any(|digest| request.path.ends_with(digest)) {
+            reply.hold(&held);
+        }
+    });
+    mirror.fetch(APP, &image.layers[0]);
+    gate.await_arrivals(2);
+    mirror.fetch(APP, &image.layers[19]);
+    assert!(gate.arrivals() <= 8, "{} layers at once", gate.arrivals());
+    gate.open();
+    eventually("every layer is stored", || image.layers.iter().all(|layer| site.stored(layer).is_some()));
+}
+
+#[test]
+fn a_guess_does_not_fill_the_cache() {
+    let site = Site::with("cache.max_size = '1MiB'");
+    let (image, mirror) = knowing(&site, &[400 * KIB, 400 * KIB, 400 * KIB, 2 * MIB]);
+    mirror.fetch(APP, &image.layers[0]);
+    eventually("the next layer is stored", || site.stored(&image.layers[1]).is_some());
+    mirror.settle();
+    assert_eq!(downloads_of(&site, &image.layers), [1, 1, 0, 0]);
+}
+
+#[test]
+fn a_failed_guess_does_not_fail_the_clients_own_request() {
+    let site = Site::new();
+    let (image, mirror) = knowing(&site, &[KIB; 2]);
+    let guessed = image.layers[1].digest.clone();
+    site.hub.times(2, BlobGet, move |request, reply| {
+        if request.path.ends_with(&guessed) {
+            reply.corrupt();
+        }
+    });
+    mirror.fetch(APP, &image.layers[0]);
+    mirror.await_log(&[&image.layers[1].digest, "failed"]);
+    mirror.settle();
+    mirror.fetch(APP, &image.layers[1]);
+}
