@@ -1,0 +1,93 @@
+{{/* Short enough for the longest suffix, and for the revision label of a StatefulSet's pods. */}}
+{{- define "pullthru.name" -}}
+{{- $name := ternary .Release.Name (printf "%s-pullthru" .Release.Name) (contains "pullthru" .Release.Name) -}}
+{{- .Values.fullnameOverride | default $name | trunc 52 | trimSuffix "-" -}}
+{{- end }}
+
+{{- define "pullthru.selector" -}}
+app.kubernetes.io/name: pullthru
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "pullthru.labels" -}}
+{{ include "pullthru.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
+{{- end }}
+
+{{/* Takes `root`, and optionally `suffix`, `labels` and `annotations`. */}}
+{{- define "pullthru.metadata" -}}
+metadata:
+  name: {{ include "pullthru.name" .root }}{{ .suffix | default "" }}
+  namespace: {{ .root.Release.Namespace | quote }}
+  labels:
+    {{- include "pullthru.labels" .root | fromYaml | merge (deepCopy (.labels | default dict)) | toYaml | nindent 4 }}
+  {{- with .annotations }}
+  annotations:
+    {{- range $key, $value := . }}
+    {{ $key | quote }}: {{ $value | quote }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+
+{{- define "pullthru.serviceAccount" -}}
+{{- .Values.serviceAccount.name | default (ternary (include "pullthru.name" .) "default" .Values.serviceAccount.create) -}}
+{{- end }}
+
+{{/* The Secret with the certificate to serve, if there is one. */}}
+{{- define "pullthru.tlsSecret" -}}
+{{- if or .Values.tls.issuer .Values.tls.clusterIssuer -}}
+{{- include "pullthru.name" . }}-tls
+{{- else -}}
+{{- .Values.tls.existingSecret -}}
+{{- end -}}
+{{- end }}
+
+{{/* The names that the operator chose, as a JSON list. */}}
+{{- define "pullthru.publicNames" -}}
+{{- prepend .Values.tls.names (ternary .Values.ingress.host "" .Values.ingress.enabled) | compact | uniq | toJson -}}
+{{- end }}
+
+{{- define "pullthru.proxyVariables" -}}
+{{- range $name, $key := dict "HTTPS_PROXY" "httpsProxy" "HTTP_PROXY" "httpProxy" "NO_PROXY" "noProxy" }}
+{{- with get $.Values.proxy $key }}
+{{ $name }}: {{ toJson . }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "pullthru.validate" -}}
+{{- $tls := .Values.tls -}}
+{{- $sources := list $tls.issuer $tls.clusterIssuer $tls.existingSecret | compact | len -}}
+{{- $hasIssuer := or $tls.issuer $tls.clusterIssuer -}}
+{{- if gt $sources 1 -}}
+{{- fail "set only one of tls.issuer, tls.clusterIssuer and tls.existingSecret" -}}
+{{- end -}}
+{{- if .Values.ingress.enabled -}}
+  {{- if not .Values.ingress.host -}}
+  {{- fail "the Ingress needs ingress.host" -}}
+  {{- end -}}
+  {{- if eq $sources 0 -}}
+  {{- fail "the Ingress needs one of tls.issuer, tls.clusterIssuer and tls.existingSecret" -}}
+  {{- end -}}
+  {{- if and $hasIssuer (pick .Values.ingress.annotations "cert-manager.io/issuer" "cert-manager.io/cluster-issuer") -}}
+  {{- fail "ingress.annotations names a second issuer; the chart already asks the one under tls" -}}
+  {{- end -}}
+{{- end -}}
+{{- if and $hasIssuer (not (include "pullthru.publicNames" . | fromJsonArray)) -}}
+{{- fail "an issuer needs a name to certify; set tls.names" -}}
+{{- end -}}
+{{- if and (gt (int .Values.replicas) 1) (not $tls.caSecret) -}}
+{{- fail "more than one replica needs tls.caSecret, or each would make a CA that nodes do not trust" -}}
+{{- end -}}
+{{- if not (or .Values.persistence.enabled $tls.caSecret) -}}
+{{- fail "without persistence, set tls.caSecret, or each new pod would make a CA that nodes do not trust" -}}
+{{- end -}}
+{{- if and (not .Values.s3.url) (or .Values.s3.endpoint .Values.s3.existingSecret) -}}
+{{- fail "the s3 settings need s3.url" -}}
+{{- end -}}
+{{- if or (hasKey .Values.config "listen") (hasKey .Values.config "data_dir") -}}
+{{- fail "the chart sets config.listen and config.data_dir; see service, intercept and persistence" -}}
+{{- end -}}
+{{- end }}

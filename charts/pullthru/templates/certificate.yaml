@@ -1,0 +1,16 @@
+{{- with or .Values.tls.issuer .Values.tls.clusterIssuer }}
+{{- $names := dict }}
+{{- range include "pullthru.publicNames" $ | fromJsonArray }}
+{{- $key := ternary "ipAddresses" "dnsNames" (regexMatch "^[0-9.]+$|:" .) }}
+{{- $_ := set $names $key (append (get $names $key | default list) .) }}
+{{- end }}
+apiVersion: cert-manager.io/v1
+kind: Certificate
+{{ include "pullthru.metadata" (dict "root" $) }}
+spec:
+  secretName: {{ include "pullthru.tlsSecret" $ }}
+  issuerRef:
+    kind: {{ if $.Values.tls.issuer }}Issuer{{ else }}ClusterIssuer{{ end }}
+    name: {{ quote . }}
+  {{- toYaml $names | nindent 2 }}
+{{- end }}
