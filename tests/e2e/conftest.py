@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 from harness import images, network, sandbox
 from harness.containerd import Containerd, Cri, Ctr
-from harness.docker import Docker
+from harness.docker import CONFIG_DIR, DROP_IN_DIR, Docker
 from harness.mirror import Mirror
 from harness.podman import Podman
 from harness.registry import Registry
@@ -35,6 +35,7 @@ def hub(public_ca):
     ):
         registry.push(images.NGINX)
         registry.push(images.RANCHER_AGENT)
+        registry.push(images.PRIVATE, private=True)
         yield registry
 
 
@@ -91,7 +92,11 @@ def podman():
 
 @pytest.fixture
 def docker():
-    with sandbox.empty_directory("/etc/docker"), Docker() as engine:
+    with (
+        sandbox.empty_directory(CONFIG_DIR),
+        sandbox.empty_directory(DROP_IN_DIR),
+        Docker() as engine,
+    ):
         yield engine
 
 

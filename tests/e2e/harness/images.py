@@ -126,6 +126,7 @@ NGINX = Image("docker.io", "library/nginx", "latest", OCI)
 # Large enough that engines read the layer while the mirror is still fetching it.
 RANCHER_AGENT = Image("docker.io", "rancher/rancher-agent", "v2.4.3", DOCKER, padding=24 << 20)
 OPENSHIFT = Image("quay.io", "openshift-release-dev/ocp-v4.0-art-dev", None, DOCKER)
+PRIVATE = Image("docker.io", "acme/billing", "v1", OCI)
 
 ON_HUB = [NGINX, RANCHER_AGENT]
 ALL = [*ON_HUB, OPENSHIFT]

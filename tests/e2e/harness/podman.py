@@ -14,30 +14,21 @@ class Podman:
 
     def __init__(self):
         self._directory = sandbox.new_directory("podman")
+        logins = sandbox.write(self._directory / "auth.json", "{}")
+        self.environment = {"REGISTRY_AUTH_FILE": str(logins)}
         policy = {"default": [{"type": "insecureAcceptAnything"}]}
         sandbox.write(CONFIG_DIR / "policy.json", json.dumps(policy))
         self.search_only("docker.io")
 
-    def use_mirror(self, mirror, *, trust=True):
-        if trust:
-            self.trust(mirror)
-        # podman sends no `ns`, so the path has to name the registry.
-        for registry in ("docker.io", "quay.io"):
-            sandbox.write(
-                CONFIG_DIR / "registries.conf.d" / f"{registry}.conf",
-                f"""
-                [[registry]]
-                location = "{registry}"
-                mirror = [{{ location = "{mirror.authority}/{registry}" }}]
-                """,
-            )
+    def use_mirror(self, mirror, *options, trust=True):
+        return mirror.setup("podman", *options, trust=trust)
+
+    def login(self, registry, login):
+        self.command("login", "--username", login.user, "--password", login.password, registry)
 
     def search_only(self, registry):
         search = f'unqualified-search-registries = ["{registry}"]\n'
         sandbox.write(CONFIG_DIR / "registries.conf", search)
-
-    def trust(self, mirror):
-        sandbox.write(CONFIG_DIR / "certs.d" / mirror.authority / "ca.crt", mirror.ca())
 
     def pull(self, reference):
         self.command("pull", "--quiet", reference)
@@ -53,4 +44,5 @@ class Podman:
             *("podman", "--cgroup-manager=cgroupfs", "--events-backend=none", "--runtime=runc"),
             *(f"--{name}={self._directory / name}" for name in ("root", "runroot", "tmpdir")),
             *("--storage-driver=vfs", *arguments),
+            env=self.environment,
         )

@@ -15,7 +15,11 @@ daemons = []
 
 
 class CommandError(Exception):
-    """The command ran and failed. The message is what it said."""
+    """The command ran and failed. The message is what it said; `output`, its standard output."""
+
+    def __init__(self, message, output=""):
+        super().__init__(message)
+        self.output = output
 
 
 def run(*command, stdin=b"", env=None):
@@ -34,7 +38,8 @@ def run_binary(*command, stdin=b"", env=None):
     )
     if result.returncode != 0:
         said = (result.stderr or result.stdout).decode(errors="replace").strip()
-        raise CommandError(f"{command[0]} exited with {result.returncode}: {said}")
+        message = f"{command[0]} exited with {result.returncode}: {said}"
+        raise CommandError(message, result.stdout.decode(errors="replace"))
     return result.stdout
 
 
@@ -95,6 +100,6 @@ class Daemon:
 def _announce(command):
     words = [str(word) for word in command]
     if not shutil.which(words[0]):
-        raise FileNotFoundError(f"{words[0]} is missing; install what tests/e2e/packages.txt lists")
+        raise FileNotFoundError(f"{words[0]} is missing; `.ci/run install` installs it")
     print("$", shlex.join(words))
     return words

@@ -28,6 +28,8 @@ class Registry:
         }
         if self._tokens:
             settings["auth"] = {"token": self._tokens.registry_settings()}
+            # Docker Hub reports its quota like this.
+            settings["http"]["headers"] = {"ratelimit-remaining": ["76;w=21600"]}
         config = sandbox.write(directory / "config.yml", json.dumps(settings))
         self._daemon = Daemon(
             self.host,
@@ -39,11 +41,13 @@ class Registry:
     def __exit__(self, *_):
         self._daemon.stop()
 
-    def push(self, image):
+    def push(self, image, *, private=False):
         login = {}
         if self._tokens:
-            self._tokens.public_repositories.add(image.repository)
-            token = self._tokens.sign([image.repository], ["pull", "push"])
+            tokens = self._tokens
+            known = tokens.private_repositories if private else tokens.public_repositories
+            known.add(image.repository)
+            token = tokens.sign([image.repository], ["pull", "push"])
             login["Authorization"] = f"Bearer {token}"
         base = f"/v2/{image.repository}"
         for blob in image.blobs:

@@ -10,6 +10,8 @@ from pathlib import Path
 if "E2E_SCRATCH" not in os.environ:
     raise SystemExit("start these tests with tests/e2e/run, which isolates them")
 
+REPOSITORY = Path(__file__).parents[3]
+
 
 def new_directory(name):
     directory = Path(tempfile.mkdtemp(prefix=f"{name}-", dir=os.environ["E2E_SCRATCH"]))
@@ -29,7 +31,7 @@ def write(path, text):
 @contextmanager
 def empty_directory(path):
     """Hides what is there, so that neither the host nor an earlier test configures an engine."""
-    Path(path).mkdir(exist_ok=True)
+    Path(path).mkdir(parents=True, exist_ok=True)
     subprocess.run(["mount", "-t", "tmpfs", "-o", "mode=755", "tmpfs", path], check=True)
     try:
         yield

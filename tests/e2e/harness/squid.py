@@ -10,6 +10,7 @@ from harness.tls import Authority
 HOST = "proxy.test"
 PORT = 3128
 INSPECTING_PORT = 3129
+DENIED_HOST = "denied.test"
 USER = "mirror"
 # These characters have to be percent-encoded in a URL, and decoded again for the login.
 PASSWORD = "s3cret@corp/#1"
@@ -53,6 +54,8 @@ class Squid:
 
             auth_param basic program {_HELPERS}/basic_ncsa_auth {directory}/users
             acl logged_in proxy_auth REQUIRED
+            acl denied dstdomain -n {DENIED_HOST}
+            http_access deny denied
             http_access allow logged_in
 
             sslcrtd_program {_HELPERS}/security_file_certgen

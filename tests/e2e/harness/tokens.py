@@ -6,6 +6,7 @@ import ssl
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import NamedTuple
 from urllib.parse import parse_qs, urlsplit
 
 from harness import network
@@ -14,10 +15,24 @@ from harness.process import run_binary
 SERVICE = "registry.docker.io"
 
 
+class Login(NamedTuple):
+    user: str
+    password: str
+
+    def encoded(self):
+        return base64.b64encode(":".join(self).encode()).decode()
+
+
+OWNER = Login("acme", "owner-s3cret")
+STRANGER = Login("stranger", "stranger-s3cret")
+
+
 class TokenService:
     def __init__(self, host, authority):
         self.host = host
         self.public_repositories = set()
+        # Only OWNER may pull these.
+        self.private_repositories = set()
         self._cert, self._key = authority.issue(host)
 
     def __enter__(self):
@@ -64,9 +79,20 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         tokens = self.server.tokens
         scopes = parse_qs(urlsplit(self.path).query).get("scope", [])
-        granted = [r for r in tokens.public_repositories if f"repository:{r}:pull" in scopes]
-        body = json.dumps({"token": tokens.sign(granted, ["pull"]), "expires_in": 300}).encode()
-        self.send_response(200)
+        readable = {
+            None: tokens.public_repositories,
+            f"Basic {STRANGER.encoded()}": tokens.public_repositories,
+            f"Basic {OWNER.encoded()}": tokens.public_repositories | tokens.private_repositories,
+        }.get(self.headers["Authorization"])
+        if readable is None:
+            self._reply(401, {"details": "incorrect username or password"})
+            return
+        granted = [r for r in readable if f"repository:{r}:pull" in scopes]
+        self._reply(200, {"token": tokens.sign(granted, ["pull"]), "expires_in": 300})
+
+    def _reply(self, status, document):
+        body = json.dumps(document).encode()
+        self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()

@@ -9,6 +9,7 @@ def test_serves_under_the_machines_own_name(podman, start_mirror):
         PULLTHRU_DATA_DIR="",
         PULLTHRU_LISTEN_HTTPS="",
         PULLTHRU_LISTEN_ADMIN="",
+        PULLTHRU_LISTEN_INTERCEPT="",
         PULLTHRU_TLS_NAMES="",
     )
     podman.use_mirror(mirror)

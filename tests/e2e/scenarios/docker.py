@@ -1,7 +1,10 @@
-"""dockerd with the mirror in `registry-mirrors`, which it consults for Docker Hub only."""
+"""dockerd with the mirror in `registry-mirrors`, which covers Docker Hub only, or as its proxy."""
+
+import shutil
 
 import pytest
-from harness import images
+from harness import images, sandbox
+from harness.docker import CONFIG_DIR, DROP_IN_DIR
 from harness.process import CommandError
 
 
@@ -14,7 +17,7 @@ def test_pulls_an_unchanged_reference(docker, mirror, image):
 
 
 def test_pulls_from_quay_with_the_mirror_as_a_prefix(docker, mirror):
-    docker.trust(mirror)
+    docker.use_mirror(mirror)
     reference = f"{mirror.authority}/{images.OPENSHIFT.reference}"
     docker.pull(reference)
     assert docker.run(reference) == images.OPENSHIFT.greeting
@@ -26,3 +29,26 @@ def test_a_mirror_is_refused_without_its_ca(docker, mirror):
         docker.pull(images.NGINX.reference)
     # The command reports only the fallback to Docker Hub.
     assert "certificate signed by unknown authority" in docker.log()
+
+
+@pytest.mark.parametrize("image", images.ALL, ids=images.short_name)
+def test_pulls_from_any_upstream_through_the_intercept_listener(docker, mirror, image):
+    docker.use_intercept(mirror)
+    docker.pull(image.reference)
+    assert docker.run(image.reference) == image.greeting
+
+
+def test_the_intercept_route_replaces_a_corporate_proxy_and_an_earlier_setup(docker, mirror):
+    unit = '[Service]\nEnvironment="HTTPS_PROXY=http://proxy.test:1"\n'
+    sandbox.write(DROP_IN_DIR / "http-proxy.conf", unit)
+    docker.use_mirror(mirror)
+    docker.use_intercept(mirror)
+    docker.pull(images.NGINX.reference)
+    assert docker.run(images.NGINX.reference) == images.NGINX.greeting
+
+
+def test_the_intercept_route_is_refused_without_the_ca(docker, mirror):
+    docker.use_intercept(mirror)
+    shutil.rmtree(CONFIG_DIR / "certs.d")
+    with pytest.raises(CommandError, match="certificate signed by unknown authority"):
+        docker.pull(images.OPENSHIFT.reference)

@@ -14,7 +14,7 @@ def test_pulls_an_unchanged_reference(podman, mirror, image):
 
 @pytest.mark.parametrize("image", images.ON_HUB, ids=images.short_name)
 def test_finds_a_short_name_with_the_mirror_as_its_only_search_registry(podman, mirror, image):
-    podman.trust(mirror)
+    podman.use_mirror(mirror)
     podman.search_only(mirror.authority)
     podman.pull(image.reference)
     assert podman.run(f"{mirror.authority}/{image.reference}") == image.greeting
@@ -22,7 +22,7 @@ def test_finds_a_short_name_with_the_mirror_as_its_only_search_registry(podman, 
 
 def test_a_search_moves_on_to_quay_when_hub_has_no_such_image(podman, start_mirror):
     mirror = start_mirror(PULLTHRU_ROUTING_SEARCH="docker.io,quay.io")
-    podman.trust(mirror)
+    podman.use_mirror(mirror)
     podman.search_only(mirror.authority)
     name = images.OPENSHIFT.reference.removeprefix("quay.io/")
     podman.pull(name)

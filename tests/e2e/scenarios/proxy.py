@@ -4,6 +4,7 @@ import json
 
 import pytest
 from harness import images
+from harness.process import CommandError
 from harness.squid import HOST, INSPECTING_PORT, PORT
 
 
@@ -30,7 +31,6 @@ def test_a_wrong_password_names_the_proxy_and_407(squid, start_mirror):
     assert "registry-1.docker.io" in message
     assert f"{HOST}:{PORT}" in message
     assert "407" in message
-    # Engines drop the body of a 502, so the log has to say it too.
     mirror.wait_for_log(rf"{HOST}:{PORT}.*\b407\b")
     assert "not-the-password" not in message + mirror.log()
 
@@ -39,6 +39,20 @@ def test_a_missing_proxy_setting_names_the_direct_route(start_mirror):
     message = gateway_error(start_mirror(HTTPS_PROXY=""))
     assert "registry-1.docker.io" in message
     assert "direct" in message
+
+
+@pytest.mark.parametrize("engine", ["ctr", "cri", "podman"], indirect=True)
+@pytest.mark.parametrize("options", [[], ["--no-fallback"]], ids=["fallback", "no-fallback"])
+def test_an_engine_shows_the_cause(engine, options, squid, start_mirror):
+    engine.use_mirror(start_mirror(HTTPS_PROXY=squid.url(password="not-the-password")), *options)
+    with pytest.raises(CommandError, match=rf"502 Bad Gateway: .*{HOST}:{PORT}.*\b407\b"):
+        engine.pull(images.NGINX.full_reference)
+
+
+def test_docker_shows_the_cause_on_the_intercept_route(docker, squid, start_mirror):
+    docker.use_intercept(start_mirror(HTTPS_PROXY=squid.url(password="not-the-password")))
+    with pytest.raises(CommandError, match=rf"502 Bad Gateway: .*{HOST}:{PORT}.*\b407\b"):
+        docker.pull(images.OPENSHIFT.reference)
 
 
 def gateway_error(mirror):

@@ -1,0 +1,258 @@
+"""The Helm chart: what it renders, what it refuses, and that its pod serves a pull."""
+
+import json
+
+import pytest
+from harness import network
+from harness.bucket import CREDENTIALS
+from harness.chart import CHART, NAME, Release, helm
+from harness.images import NGINX, PRIVATE
+from harness.mirror import BINARY
+from harness.process import CommandError, run
+from harness.squid import INSPECTING_PORT
+from harness.tls import Authority
+from harness.tokens import OWNER
+
+HOST = "mirror.test"
+INGRESS = {"enabled": True, "host": HOST}
+ISSUER = {"issuer": "corp"}
+REPLICAS = {"replicas": 3, "tls": {"caSecret": "ca"}}
+EVERYTHING = {
+    "replicas": 3,
+    "tls": {"caSecret": "ca", "clusterIssuer": "corp"},
+    "ingress": INGRESS,
+    "intercept": {"enabled": True},
+    "proxy": {"httpsProxy": "http://proxy.test:3128"},
+    "extraCAs": {"existingConfigMap": "roots"},
+    "access": {"credentialsSecret": "logins", "htpasswdSecret": "users"},
+    "serviceMonitor": {"enabled": True, "labels": {"release": "prometheus"}},
+}
+
+
+@pytest.mark.parametrize("values", [{}, EVERYTHING], ids=["defaults", "everything"])
+def test_lints(values):
+    assert "0 chart(s) failed" in helm("lint", "--strict", **values)
+
+
+def test_its_version_is_the_binarys():
+    version = run(BINARY, "--version").split()[-1]
+    assert f"appVersion: {version}\n" in (CHART / "Chart.yaml").read_text()
+    assert Release().container["image"] == f"pullthru:{version}"
+
+
+def test_the_defaults_make_one_confined_pod_with_a_volume():
+    release = Release()
+    assert release.kinds == {"ConfigMap", "Service", "ServiceAccount", "StatefulSet"}
+    (claim,) = release.get("StatefulSet")["spec"]["volumeClaimTemplates"]
+    assert claim["spec"]["resources"]["requests"]["storage"] == "120Gi"
+    assert "storageClassName" not in claim["spec"]
+    assert release.pod["securityContext"]["runAsNonRoot"]
+    assert release.container["securityContext"]["readOnlyRootFilesystem"]
+    config = release.configuration()
+    assert config["cache"]["max_size"] == "108GiB"
+    grace = int(config["limits"]["shutdown_grace"].removesuffix("s"))
+    assert release.pod["terminationGracePeriodSeconds"] > grace + 5
+
+
+def test_every_port_and_selector_leads_to_the_pod():
+    # `pullthru config` reads the files that are named, so these values name none that must exist.
+    release = Release(**EVERYTHING | {"extraCAs": {}, "access": {}, "replicas": 1, "tls": ISSUER})
+    ports = {port["name"]: port["containerPort"] for port in release.container["ports"]}
+    assert release.configuration()["listen"] == {n: f"0.0.0.0:{port}" for n, port in ports.items()}
+    labels = release.template["metadata"]["labels"].items()
+    targets = {}
+    for suffix in ("", "-admin", "-http"):
+        service = release.get("Service", suffix)["spec"]
+        assert service["selector"].items() <= labels
+        targets[suffix] = [port["targetPort"] for port in service["ports"]]
+    assert targets == {"": ["https", "intercept"], "-admin": ["admin"], "-http": ["http"]}
+    monitor = release.get("ServiceMonitor")
+    wanted = monitor["spec"]["selector"]["matchLabels"].items()
+    scraped = [
+        name
+        for (kind, name), each in release.objects.items()
+        if kind == "Service" and wanted <= each["metadata"]["labels"].items()
+    ]
+    assert scraped == [f"{NAME}-admin"]
+    assert monitor["metadata"]["labels"]["release"] == "prometheus"
+
+
+def test_config_takes_any_key_and_wins():
+    config = Release(
+        config={
+            "cache": {"max_size": "5GiB", "read_ahead": False},
+            "limits": {"connections": 2_000_000},
+            "routing": {"search": ["ghcr.io", "docker.io"]},
+            "upstreams": {"ghcr.io": {}, "quay.io": {"enabled": False}},
+        }
+    ).configuration()
+    assert (config["cache"]["max_size"], config["cache"]["read_ahead"]) == ("5GiB", False)
+    assert config["limits"]["connections"] == 2_000_000
+    assert config["routing"]["search"] == ["ghcr.io", "docker.io"]
+    assert list(config["upstreams"]) == ["docker.io", "ghcr.io"]
+
+
+def test_a_load_balancers_address_is_in_the_certificate():
+    release = Release(service={"type": "LoadBalancer", "loadBalancerIP": "192.0.2.80"})
+    service = release.get("Service")["spec"]
+    assert (service["type"], service["loadBalancerIP"]) == ("LoadBalancer", "192.0.2.80")
+    assert {"192.0.2.80", f"{NAME}.mirrors.svc"} <= set(release.configuration()["tls"]["names"])
+
+
+def test_a_proxys_password_is_only_in_a_secret_and_a_new_one_replaces_the_pods():
+    old, new = (Release(proxy={"httpsProxy": f"http://u:{p}@proxy.test"}) for p in ("0ld", "n3w"))
+    assert new.environment()["HTTPS_PROXY"] == "http://u:n3w@proxy.test"
+    assert "n3w" not in repr(new.objects)
+    assert old.template["metadata"]["annotations"] != new.template["metadata"]["annotations"]
+
+
+@pytest.mark.parametrize(
+    ("name", "annotations"),
+    [
+        ("nginx", {}),
+        ("kong", {"konghq.com/protocols": "https"}),
+        ("", {"kubernetes.io/ingress.class": "gce", "kubernetes.io/ingress.allow-http": "false"}),
+    ],
+    ids=["nginx", "kong", "gce"],
+)
+def test_an_ingress_carries_only_the_annotations_given(name, annotations):
+    ingress = INGRESS | {"className": name, "annotations": annotations}
+    ingress = Release(ingress=ingress, tls={"clusterIssuer": "corp"}).get("Ingress")
+    assert ingress["metadata"].get("annotations", {}) == annotations
+    assert ingress["spec"].get("ingressClassName", "") == name
+    (path,) = ingress["spec"]["rules"][0]["http"]["paths"]
+    assert path["backend"]["service"] == {"name": f"{NAME}-http", "port": {"name": "http"}}
+
+
+@pytest.mark.parametrize(
+    ("key", "kind"), [("issuer", "Issuer"), ("clusterIssuer", "ClusterIssuer")]
+)
+def test_an_issuer_fills_the_secret_that_the_ingress_uses(key, kind):
+    release = Release(ingress=INGRESS, tls={key: "corp", "names": ["192.0.2.80", HOST]})
+    certificate = release.get("Certificate")["spec"]
+    assert certificate["issuerRef"] == {"kind": kind, "name": "corp"}
+    assert (certificate["dnsNames"], certificate["ipAddresses"]) == ([HOST], ["192.0.2.80"])
+    secret = certificate["secretName"]
+    assert release.get("Ingress")["spec"]["tls"] == [{"hosts": [HOST], "secretName": secret}]
+
+
+def test_an_existing_secret_needs_no_cert_manager():
+    release = Release(ingress=INGRESS, tls={"existingSecret": "own"})
+    assert "Certificate" not in release.kinds
+    assert release.get("Ingress")["spec"]["tls"][0]["secretName"] == "own"
+
+
+def test_replicas_are_spread_and_have_a_disruption_budget():
+    release = Release(**REPLICAS)
+    workload = release.get("StatefulSet")["spec"]
+    assert (workload["replicas"], len(workload["volumeClaimTemplates"])) == (3, 1)
+    budget = release.get("PodDisruptionBudget")["spec"]
+    assert budget == {"maxUnavailable": 1, "selector": workload["selector"]}
+    by_node = release.pod["topologySpreadConstraints"][0]
+    assert by_node["topologyKey"] == "kubernetes.io/hostname"
+    assert by_node["labelSelector"] == workload["selector"]
+
+
+def test_s3_takes_its_credentials_from_a_secret():
+    s3 = {"url": "s3://images/a", "endpoint": "https://s3.test", "region": "north"}
+    release = Release(**REPLICAS, s3=s3 | {"existingSecret": "keys"})
+    expected = CREDENTIALS | {
+        "PULLTHRU_STORAGE_S3": "s3://images/a",
+        "AWS_ENDPOINT_URL": "https://s3.test",
+        "AWS_REGION": "north",
+    }
+    assert expected.items() <= release.environment({"keys": CREDENTIALS}).items()
+
+
+def test_s3_takes_its_identity_from_the_service_account():
+    role = {"eks.amazonaws.com/role-arn": "arn:aws:iam::000000000000:role/mirror"}
+    release = Release(
+        s3={"url": "s3://images"}, serviceAccount={"name": "own", "annotations": role}
+    )
+    assert release.objects["ServiceAccount", "own"]["metadata"]["annotations"] == role
+    assert release.pod["serviceAccountName"] == "own"
+    assert "envFrom" not in release.container
+
+
+@pytest.mark.parametrize(("version", "waits"), [("1.29.0", False), ("1.30.2-eks-1", True)])
+def test_a_stopping_pod_waits_only_where_kubernetes_can(version, waits):
+    assert ("lifecycle" in Release(f"--kube-version={version}").container) == waits
+
+
+@pytest.mark.parametrize(
+    ("values", "complaint"),
+    [
+        ({"replicas": 2}, "needs tls.caSecret"),
+        ({"persistence": {"enabled": False}}, "set tls.caSecret"),
+        ({"ingress": INGRESS}, "needs one of tls.issuer"),
+        ({"ingress": {"enabled": True}, "tls": {"issuer": "a"}}, "ingress.host"),
+        ({"ingress": INGRESS, "tls": {"issuer": "a", "clusterIssuer": "b"}}, "only one of"),
+        ({"ingress": INGRESS, "tls": {"issuer": "a", "existingSecret": "b"}}, "only one of"),
+        (
+            {
+                "ingress": INGRESS | {"annotations": {"cert-manager.io/cluster-issuer": "b"}},
+                "tls": {"issuer": "a"},
+            },
+            "second issuer",
+        ),
+        ({"tls": {"issuer": "a"}}, "tls.names"),
+        ({"s3": {"endpoint": "https://s3.test"}}, "s3.url"),
+        ({"config": {"listen": {"https": ":1"}}}, "config.listen"),
+        ({"persistence": {"size": "large"}}, "size"),
+        ({"replicaCount": 2}, "replicaCount"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_refuses(values, complaint):
+    with pytest.raises(CommandError, match=complaint):
+        Release(**values)
+
+
+def test_the_pod_serves_before_cert_manager_has_issued(cri, squid):
+    release = Release(
+        proxy={"httpsProxy": squid.url(INSPECTING_PORT)},
+        extraCAs={"pem": squid.inspection_ca.cert.read_text()},
+        service={"type": "LoadBalancer", "loadBalancerIP": network.add_host(HOST, network.SITE)},
+        tls={"names": [HOST], "clusterIssuer": "corp"},
+    )
+    with release.running(HOST, {}) as pod:
+        for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
+            assert pod.get_admin(release.container[probe]["httpGet"]["path"])[0] == 200
+        cri.use_mirror(pod)
+        cri.pull(NGINX.reference)
+    assert cri.run(NGINX.full_reference) == NGINX.greeting
+
+
+def test_the_pod_uses_the_operators_secrets(cri, squid):
+    ca = Authority("Site CA")
+    logins = {"auths": {"docker.io": {"auth": OWNER.encoded()}}}
+    supplied = {
+        "ca": {"tls.crt": ca.cert.read_text(), "tls.key": ca.key.read_text()},
+        "logins": {".dockerconfigjson": json.dumps(logins)},
+        "users": {"htpasswd": run("htpasswd", "-nbB", "node", "s3cret")},
+        "proxy": {"HTTPS_PROXY": squid.url(INSPECTING_PORT)},
+        "roots": {"ca.crt": squid.inspection_ca.cert.read_text()},
+    }
+    release = Release(
+        replicas=3,
+        tls={"names": [HOST], "caSecret": "ca"},
+        proxy={"existingSecret": "proxy"},
+        extraCAs={"existingConfigMap": "roots"},
+        access={"credentialsSecret": "logins", "htpasswdSecret": "users"},
+        config={"access": {"share": ["docker.io/acme/*"]}},
+    )
+    with release.running(HOST, supplied) as pod:
+        cri.use_mirror(pod, "--ca", ca.cert, trust=False)
+        assert pod.get("/v2/")[0] == 401
+        cri.pull(PRIVATE.reference, ("node", "s3cret"))
+    assert cri.run(PRIVATE.full_reference) == PRIVATE.greeting
+
+
+def test_the_pod_serves_an_issued_certificate(ctr, squid, public_ca):
+    cert, key = public_ca.issue(HOST)
+    supplied = {"own": {"tls.crt": cert.read_text(), "tls.key": key.read_text()}}
+    release = Release(proxy={"httpsProxy": squid.url()}, tls={"existingSecret": "own"})
+    with release.running(HOST, supplied) as pod:
+        ctr.use_mirror(pod, trust=False)
+        ctr.pull(NGINX.full_reference)
+    assert ctr.run(NGINX.full_reference) == NGINX.greeting
