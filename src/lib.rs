@@ -4,6 +4,7 @@
 //! `server → cache → (store | upstream → egress)`.
 
 mod archive;
+mod bucket;
 mod cache;
 mod cli;
 mod config;

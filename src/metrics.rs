@@ -29,6 +29,11 @@ pub struct Metrics {
     pub cache_blobs: IntGauge,
     pub pinned_size: IntGauge,
     pub evictions: IntCounter,
+    /// These have a series only while a bucket is in use.
+    pub bucket_up: IntGaugeVec,
+    pub bucket_errors: IntCounterVec,
+    pub bucket_bytes: IntCounterVec,
+    pub bucket_pending: IntGaugeVec,
     pub certificate_expiry: IntGaugeVec,
     pub dropped_log_lines: IntCounter,
     registry: Registry,
@@ -84,6 +89,10 @@ impl Metrics {
             cache_blobs: new.gauge("cache_blobs", "Stored blobs and manifests."),
             pinned_size: new.gauge("pinned_bytes", "Space that pinned images take."),
             evictions: new.counter("evictions_total", "Blobs removed to make room."),
+            bucket_up: new.gauges("bucket_up", "Whether the bucket is being read and written.", &[]),
+            bucket_errors: new.counters("bucket_errors_total", "Failed requests and damaged objects.", &[]),
+            bucket_bytes: new.counters("bucket_bytes_total", "Bytes to and from the bucket.", &["direction"]),
+            bucket_pending: new.gauges("bucket_pending_uploads", "Blobs and names that the bucket lacks.", &[]),
             certificate_expiry: new.gauges(
                 "certificate_expiry_timestamp_seconds",
                 "When a certificate expires.",

@@ -28,7 +28,6 @@ impl Cache {
                 let outcome = self.claim_stored(pass, digest, &stored.record).await?;
                 return Ok((Blob::stored(self.clone(), digest.clone(), stored), outcome));
             }
-            self.confirm(pass, &Subject::Blob(digest.clone())).await?;
             let fill = self.fill(pass, digest)?;
             // One registry's silence must not hold up a layer that another one has too.
             if round == 0
@@ -62,6 +61,9 @@ impl Cache {
         if let Some(Stored { record, .. }) = self.stored(digest).await {
             return Ok((record.size, self.claim_stored(pass, digest, &record).await?));
         }
+        if let Some(record) = self.borrow_blob(pass, digest).await? {
+            return Ok((record.size, Outcome::Miss));
+        }
         self.confirm(pass, &Subject::Blob(digest.clone())).await?;
         match pass.remote.blob_size(digest).await?.or_else(|| self.read_ahead.listed_size(pass.repository(), digest)) {
             Some(size) => Ok((size, Outcome::Miss)),
@@ -77,7 +79,9 @@ impl Cache {
     async fn claim_stored(self: &Arc<Self>, pass: &Pass, digest: &Digest, record: &Record) -> Result<Outcome, Error> {
         let mut outcome = Outcome::Hit;
         if !pass.opens(record) {
-            outcome = self.establish(pass, digest, &record.holders).await?;
+            if !self.is_held_in_bucket(pass, digest).await {
+                outcome = self.establish(pass, digest, self.has_public(&record.holders).await).await?;
+            }
             self.add_holder(digest, pass.repository()).await;
         }
         self.store.touch(digest);
@@ -86,8 +90,10 @@ impl Cache {
 
     async fn claim_running(self: &Arc<Self>, pass: &Pass, digest: &Digest, fill: &Fill) -> Result<(), Error> {
         let leader = fill.leader.repository();
-        if leader != pass.repository() || !pass.is_proven() {
-            self.establish(pass, digest, std::slice::from_ref(leader)).await?;
+        if leader != pass.repository() || !pass.is_proven() || pass.is_public() && !fill.leader.is_public() {
+            if !self.is_held_in_bucket(pass, digest).await {
+                self.establish(pass, digest, self.is_public(leader).await).await?;
+            }
             if !fill.add_holder(pass.repository()) {
                 self.add_holder(digest, pass.repository()).await;
             }
@@ -95,21 +101,17 @@ impl Cache {
         Ok(())
     }
 
-    /// Makes sure that the pass's repository holds a blob that came in through `holders`.
+    /// Makes sure that the pass's repository holds a blob that came in through another.
     ///
     /// Anyone can push a manifest that lists a digest, so a manifest vouches for public content only.
-    async fn establish(
+    pub(super) async fn establish(
         self: &Arc<Self>,
         pass: &Pass,
         digest: &Digest,
-        holders: &[Repository],
+        is_public: bool,
     ) -> Result<Outcome, Error> {
-        if pass.is_proven() && self.read_ahead.listed_size(pass.repository(), digest).is_some() {
-            for holder in holders {
-                if self.is_public(holder).await {
-                    return Ok(Outcome::Hit);
-                }
-            }
+        if is_public && pass.is_proven() && self.read_ahead.listed_size(pass.repository(), digest).is_some() {
+            return Ok(Outcome::Hit);
         }
         self.confirm(pass, &Subject::Blob(digest.clone())).await?;
         pass.remote.blob_size(digest).await?;
@@ -117,8 +119,18 @@ impl Cache {
         Ok(Outcome::Revalidated)
     }
 
+    async fn has_public(&self, holders: &[Repository]) -> bool {
+        for holder in holders {
+            if self.is_public(holder).await {
+                return true;
+            }
+        }
+        false
+    }
+
     pub(super) async fn add_holder(&self, digest: &Digest, holder: &Repository) {
-        let (digest, holder) = (digest.clone(), holder.clone());
-        self.try_on_disk("record who holds a blob", move |store| store.add_holder(&digest, holder, None)).await;
+        let (held, holder) = (digest.clone(), holder.clone());
+        self.try_on_disk("record who holds a blob", move |store| store.add_holder(&held, holder, None)).await;
+        self.share_blob(digest).await;
     }
 }

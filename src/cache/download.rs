@@ -1,4 +1,4 @@
-//! Moves one blob from its upstream into a partial file, and verifies it.
+//! Moves one blob from the bucket or its upstream into a partial file, and verifies it.
 
 use std::{io, sync::Arc};
 
@@ -19,11 +19,11 @@ use crate::{
     oci::{Digest, Hasher},
     store::{Ingest, Spans},
     task::blocking,
-    upstream::{self, Transfer},
+    upstream::{self, Subject, Transfer},
 };
 
 pub struct Download<'a> {
-    cache: &'a Cache,
+    cache: &'a Arc<Cache>,
     fill: &'a Fill,
     digest: &'a Digest,
     progress: &'a watch::Sender<Progress>,
@@ -31,7 +31,12 @@ pub struct Download<'a> {
 }
 
 impl<'a> Download<'a> {
-    pub fn new(cache: &'a Cache, fill: &'a Fill, digest: &'a Digest, progress: &'a watch::Sender<Progress>) -> Self {
+    pub fn new(
+        cache: &'a Arc<Cache>,
+        fill: &'a Fill,
+        digest: &'a Digest,
+        progress: &'a watch::Sender<Progress>,
+    ) -> Self {
         Self { cache, fill, digest, progress, ingest: None }
     }
 
@@ -50,6 +55,10 @@ impl<'a> Download<'a> {
     }
 
     async fn fetch(&mut self) -> Result<Progress, Error> {
+        if let Some(end) = self.fetch_from_bucket().await? {
+            return Ok(end);
+        }
+        self.cache.confirm(&self.fill.leader, &Subject::Blob(self.digest.clone())).await?;
         let listed = self.cache.read_ahead.listed_size(self.fill.leader.repository(), self.digest);
         let mut first = self.open(listed).await?;
         self.cache.prove(&self.fill.leader).await;
@@ -72,6 +81,37 @@ impl<'a> Download<'a> {
         let written = job.start_streaming().await;
         let transferred = tokio::try_join!(self.transfer(&job, first, written), job.hash_behind());
         self.conclude(job, transferred.map(drop)).await
+    }
+
+    /// `None` if the bucket cannot start it off. If it fails later, the upstream takes over unnoticed.
+    async fn fetch_from_bucket(&mut self) -> Result<Option<Progress>, Error> {
+        let Self { cache, fill, digest, .. } = *self;
+        let Some((bucket, record)) = cache.bucket().zip(cache.borrow_blob(&fill.leader, digest).await?) else {
+            return Ok(None);
+        };
+        let Some(mut object) = bucket.object(digest, &record).await else { return Ok(None) };
+        // Before any header is sent, so that a failure on both sides still gets a proper error.
+        let mut next = object.next().await;
+        if next.is_none() && record.size > 0 {
+            return Ok(None);
+        }
+        let Ok(job) = self.begin(record.size).await else { return Ok(None) };
+        job.start_streaming().await;
+        let copy = async {
+            while let Some((offset, chunk)) = next {
+                job.write(offset, vec![chunk]).await?;
+                next = object.next().await;
+            }
+            job.fill_gaps(Transfer::unopened(fill.leader.remote.clone(), digest.clone(), 0..0, Some(job.size))).await
+        };
+        let transferred = tokio::try_join!(copy, job.hash_behind()).map(drop);
+        let is_whole = transferred.is_ok();
+        let end = self.conclude(job, transferred).await;
+        if is_whole && end.is_err() {
+            // Sound chunks that make the wrong blob would fail every pull in the same way.
+            let _ = bucket.discard(digest).await;
+        }
+        end.map(Some)
     }
 
     /// The first request asks for a part only, so that further connections repeat nothing.

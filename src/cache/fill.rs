@@ -146,10 +146,16 @@ impl Cache {
 
     /// Waits for the blobs that clients already have to reach the store, so that a look at it finds them.
     pub async fn await_commits(&self) {
-        for (_, fill) in self.downloads() {
-            if matches!(*fill.progress.borrow(), Progress::Verified { .. }) {
-                fill.ended().await;
-            }
+        for (digest, _) in self.downloads() {
+            self.await_commit(&digest).await;
+        }
+    }
+
+    pub(super) async fn await_commit(&self, digest: &Digest) {
+        if let Some(fill) =
+            self.fills.get(digest).filter(|fill| matches!(*fill.progress.borrow(), Progress::Verified { .. }))
+        {
+            fill.ended().await;
         }
     }
 
@@ -191,6 +197,7 @@ async fn run(registration: Registration, fill: Arc<Fill>, progress: watch::Sende
         if is_verified {
             // Clients need not wait for the disk. Until it is done, newcomers still find this fill.
             progress.send_replace(end.clone());
+            cache.share_blob(digest).await;
         }
         let record = Record { holders: vec![fill.leader.repository().clone()], ..Record::default() };
         if let Err(error) = blocking(move || if is_verified { ingest.commit(record) } else { Ok(()) }).await {

@@ -87,7 +87,11 @@ impl Cache {
         let pass = |standing| Pass { remote: upstream.remote(repository.clone(), identity), standing };
 
         let is_shared = || matches!(visitor, Visitor::Operator) || self.config.access.share.matches(repository);
-        let verdict = match self.visibility(repository).await {
+        let known = match self.visibility(repository).await {
+            None => Box::pin(self.borrow_visibility(repository)).await,
+            known => known,
+        };
+        let verdict = match known {
             None if !uses_logins => return Ok(pass(Standing::Unproven)),
             None => match Box::pin(self.probe(repository, subject)).await {
                 // Whichever it is, everyone may have it. Unrecorded, it is served to nobody once unshared.

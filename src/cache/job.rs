@@ -88,8 +88,13 @@ impl Job<'_> {
             {
                 batch.push(chunk);
             }
-            self.publish(self.on_disk(move |ingest| ingest.write(offset, &batch)).await.map_err(Stop::Disk)?);
+            self.write(offset, batch).await?;
         }
+        Ok(())
+    }
+
+    pub async fn write(&self, offset: u64, chunks: Vec<Bytes>) -> Result<(), Stop> {
+        self.publish(self.on_disk(move |ingest| ingest.write(offset, &chunks)).await.map_err(Stop::Disk)?);
         Ok(())
     }
 
@@ -107,7 +112,7 @@ impl Job<'_> {
         Ok(())
     }
 
-    pub fn publish(&self, prefix: u64) {
+    fn publish(&self, prefix: u64) {
         self.progress.send_if_modified(|progress| match progress {
             Progress::Streaming { written, .. } if *written < prefix => {
                 *written = prefix;

@@ -4,11 +4,14 @@ use std::{sync::Arc, time::Duration};
 
 use super::{Cache, Error, Outcome, Pass, tags::answer_in_time};
 use crate::{
+    bucket::{Key, SharedPage},
     oci::{Algorithm, Digest, Repository},
-    store::{ListRecord, Record},
+    store::{ListRecord, Record, now_millis},
     task::Flights,
     upstream::{Fingerprint, Listing, MAX_PAGE_SIZE, Page, Subject},
 };
+
+const MAX_SHARED: usize = 1 << 20;
 
 pub struct Lists(Flights<((Repository, Fingerprint), Listing), Result<Page, Error>>);
 
@@ -34,6 +37,9 @@ impl Cache {
                 let (body, _) = stored.flatten().ok_or(error)?;
                 Ok((Page { body: body.into(), next, filters_applied }, Outcome::Stale))
             }
+            (Err(error), None) if error.is_outage() => {
+                Ok((self.borrow_page(pass, listing).await.ok_or(error)?, Outcome::Stale))
+            }
             (Err(error), _) => Err(error),
         }
     }
@@ -42,11 +48,22 @@ impl Cache {
         self.confirm(&pass, &Subject::List(listing.clone())).await?;
         let page = pass.remote.list(&listing).await?;
         self.prove(&pass).await;
-        self.keep_page(pass.repository(), &listing, page.clone()).await;
+        // First pages only, since clients can invent queries without end.
+        if self.keep_page(pass.repository(), &listing, page.clone()).await
+            && listing.query.is_empty()
+            && page.body.len() <= MAX_SHARED
+        {
+            let Page { body, next, filters_applied } = page.clone();
+            let private = !self.is_public(pass.repository()).await;
+            let shared =
+                SharedPage { body: String::from_utf8_lossy(&body).into_owned(), next, filters_applied, private };
+            self.share_name(Key::list(pass.repository(), &listing.to_string()), now_millis(), Some(shared)).await;
+        }
         Ok(page)
     }
 
-    pub async fn keep_page(&self, repository: &Repository, listing: &Listing, page: Page) {
+    /// Returns whether it is news.
+    async fn keep_page(&self, repository: &Repository, listing: &Listing, page: Page) -> bool {
         let (repository, request) = (repository.clone(), listing.to_string());
         let Page { body, next, filters_applied } = page;
         self.try_on_disk("store a list", move |store| {
@@ -54,6 +71,7 @@ impl Cache {
             store.put(&digest, body, Record::default())?;
             store.set_list(&repository, &request, &ListRecord { digest, next, filters_applied })
         })
-        .await;
+        .await
+        .unwrap_or(true)
     }
 }

@@ -65,13 +65,24 @@ impl Cache {
         }
         let repository = pass.repository();
         let Some(manifest) = self.manifests.hot.get(&(repository.clone(), digest.clone())) else {
-            let (manifest, record) = Box::pin(self.stored_manifest(digest)).await?;
-            return pass.opens(&record).then(|| self.remember(repository, manifest));
+            return Box::pin(self.load_manifest(pass, digest))
+                .await
+                .map(|manifest| self.remember(repository, manifest));
         };
         if !self.store.touch(digest) {
             // Evicted, yet in use again.
             let _ = Box::pin(self.store_manifest(repository, &manifest)).await;
         }
+        Some(manifest)
+    }
+
+    async fn load_manifest(&self, pass: &Pass, digest: &Digest) -> Option<Manifest> {
+        if let Some((manifest, _)) = self.stored_manifest(digest).await.filter(|(_, record)| pass.opens(record)) {
+            return Some(manifest);
+        }
+        let manifest = self.borrow_manifest(pass, digest).await?;
+        // If this fails, the next hit tries again.
+        let _ = self.store_manifest(pass.repository(), &manifest).await;
         Some(manifest)
     }
 
@@ -81,7 +92,7 @@ impl Cache {
     }
 
     /// Whoever holds it.
-    pub async fn stored_manifest(&self, digest: &Digest) -> Option<(Manifest, Arc<Record>)> {
+    async fn stored_manifest(&self, digest: &Digest) -> Option<(Manifest, Arc<Record>)> {
         let digest = self.store.contains(digest).then(|| digest.clone())?;
         self.try_on_disk("read a manifest", move |store| store.manifest(&digest)).await?
     }
@@ -95,6 +106,7 @@ impl Cache {
         if let Err(error) = self.store_manifest(pass.repository(), &manifest).await {
             tracing::warn!("serving the manifest {} without storing it: {error}", manifest.digest);
         }
+        self.share_blob(&manifest.digest).await;
         Ok(self.remember(pass.repository(), manifest))
     }
 

@@ -1,6 +1,7 @@
 //! The policy: what is answered from here, what is fetched, and who may have it.
 
 mod blobs;
+mod borrowing;
 mod download;
 mod error;
 mod fill;
@@ -16,6 +17,7 @@ mod read_ahead;
 mod reader;
 mod relay;
 mod search;
+mod sharing;
 mod tags;
 mod upkeep;
 mod visibility;
@@ -34,6 +36,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::warn;
 
 use crate::{
+    bucket::Bucket,
     config::Config,
     oci::{Manifest, Reference, Repository},
     store::Store,
@@ -54,6 +57,7 @@ pub struct Cache {
     lists: lists::Lists,
     fills: fill::Fills,
     read_ahead: read_ahead::ReadAhead,
+    sharing: Option<sharing::Sharing>,
     /// Work that must end tidily before the process does.
     tasks: TaskTracker,
     stopping: CancellationToken,
@@ -83,6 +87,7 @@ impl Cache {
     pub fn open(config: Arc<Config>) -> anyhow::Result<Arc<Self>> {
         let upstreams = Upstreams::new(&config)?;
         let gate = gate::Gate::new(&config)?;
+        let bucket = Bucket::open(&config, &upstreams.dialer)?.filter(|_| !config.cache.offline);
         let store = Store::open(&config.data_dir, config.cache.max_size.0)?;
         Ok(Arc::new(Self {
             pins: pins::Pins::load(&store).context("cannot read the pins")?,
@@ -96,6 +101,7 @@ impl Cache {
             lists: lists::Lists::new(),
             fills: fill::Fills::new(config.limits.downloads),
             read_ahead: read_ahead::ReadAhead::new(),
+            sharing: bucket.map(sharing::Sharing::new),
             tasks: TaskTracker::new(),
             stopping: CancellationToken::new(),
             config,

@@ -11,9 +11,10 @@ use tracing::{info, warn};
 
 use super::{Cache, Error, Image, Pass, gather::Tally};
 use crate::{
+    bucket::{Key, SharedPin},
     metrics::METRICS,
     oci::{Digest, Manifest, Reference, Repository, Tag},
-    store::{Lease, Pin, Store, charge},
+    store::{Lease, Pin, Store, charge, now_millis},
     task::Flights,
     text,
 };
@@ -21,13 +22,13 @@ use crate::{
 /// After a failure to fetch a moved tag's content.
 const REST: Duration = Duration::from_secs(30);
 
-type Key = (Repository, Reference);
+type Pinned = (Repository, Reference);
 
 pub struct Pins {
-    held: Mutex<HashMap<Key, Held>>,
+    held: Mutex<HashMap<Pinned, Held>>,
     /// Keeps memory and disk in the same order, and two pins from counting on the same room.
     changing: tokio::sync::Mutex<()>,
-    following: Flights<Key, ()>,
+    following: Flights<Pinned, ()>,
 }
 
 struct Held {
@@ -91,6 +92,33 @@ impl Cache {
     /// Returns whether it was pinned.
     pub async fn unpin(&self, repository: &Repository, reference: &Reference) -> Result<bool, Error> {
         let _turn = self.pins.changing.lock().await;
+        let was_pinned = self.release_pin(repository, reference).await?;
+        if was_pinned {
+            self.share_pin(repository, reference, None).await;
+        }
+        Ok(was_pinned)
+    }
+
+    pub(super) async fn share_pin(&self, repository: &Repository, reference: &Reference, pin: Option<&Pin>) {
+        let shared = SharedPin { repository: repository.clone(), reference: reference.clone(), pin: pin.cloned() };
+        self.share_name(Key::pin(repository, reference), pin.map_or_else(now_millis, |pin| pin.seen), Some(shared))
+            .await;
+    }
+
+    /// Follows another replica's pin or unpin, if that is newer than ours. The content comes when it is pulled.
+    pub(super) async fn adopt_pin(&self, SharedPin { repository, reference, pin }: SharedPin, seen: u64) {
+        let _turn = self.pins.changing.lock().await;
+        let adopted = match (self.pins.get(&repository, &reference), pin) {
+            (Some(ours), _) if ours.seen >= seen => Ok(()),
+            (_, Some(pin)) => self.keep_pin(pin).await,
+            (_, None) => self.release_pin(&repository, &reference).await.map(drop),
+        };
+        if let Err(error) = adopted {
+            warn!("cannot follow the bucket's pin of {}: {error}", Image::new(&repository, reference));
+        }
+    }
+
+    async fn release_pin(&self, repository: &Repository, reference: &Reference) -> Result<bool, Error> {
         let key = (repository.clone(), reference.clone());
         let (repository, reference) = key.clone();
         self.on_disk(move |store| store.remove_pin(&repository, &reference)).await?;
@@ -131,12 +159,19 @@ impl Cache {
         let _turn = self.pins.changing.lock().await;
         // It may have been unpinned or pinned anew meanwhile.
         if self.pins.get(&old.repository, &old.reference).is_some_and(|current| *current == *old) {
-            self.store_pin(gathered.pin).await?;
+            // Barely newer, so that it does not undo an unpin that another replica has yet to share.
+            self.store_pin(Pin { seen: old.seen + 1, ..gathered.pin }).await?;
         }
         Ok(digest)
     }
 
     async fn store_pin(&self, pin: Pin) -> Result<(), Error> {
+        self.keep_pin(pin.clone()).await?;
+        self.share_pin(&pin.repository, &pin.reference, Some(&pin)).await;
+        Ok(())
+    }
+
+    async fn keep_pin(&self, pin: Pin) -> Result<(), Error> {
         self.check_room(&pin.content)?;
         let pin = self.on_disk(move |store| store.set_pin(&pin).map(|()| pin)).await?;
         self.pins.hold(&self.store, pin);

@@ -6,10 +6,7 @@ use quick_cache::sync::Cache as Memory;
 use tokio::sync::Semaphore;
 
 use super::{Cache, Pass};
-use crate::{
-    oci::{Descriptor, Digest, Manifest, Repository},
-    upstream::Subject,
-};
+use crate::oci::{Descriptor, Digest, Manifest, Repository};
 
 /// Layers being read ahead, and images waiting for a turn, across all clients.
 const DOWNLOADS: usize = 4;
@@ -108,7 +105,6 @@ impl Cache {
                 return None;
             }
             if self.needs_reading_ahead(&layer) {
-                self.confirm(pass, &Subject::Blob(layer.digest.clone())).await.ok()?;
                 let fill = self.fill(pass, &layer.digest).ok()?;
                 tokio::spawn(async move {
                     fill.ended().await;

@@ -7,7 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{Cache, Content, Error, Outcome, Visitor};
 use crate::{
+    bucket::Key,
     oci::{Name, Registry, Repository},
+    store::now_millis,
     upstream::Subject,
 };
 
@@ -51,7 +53,8 @@ impl Cache {
             match self.get_from(&Repository::new(registry.clone(), name), subject, head, visitor).await {
                 Ok(found) => {
                     if home.is_none() && matches!(subject, Subject::Manifest(_)) {
-                        self.settle(name, registry).await;
+                        Box::pin(self.settle(name, registry)).await;
+                        Box::pin(self.share_name(Key::home(name), now_millis(), Some(registry))).await;
                     }
                     return Ok(found);
                 }
@@ -84,6 +87,7 @@ impl Cache {
                 let freed = name.clone();
                 self.on_disk(move |store| store.remove_home(&freed)).await?;
                 self.homes.0.remove(&name);
+                self.share_name(Key::home(&name), now_millis(), None::<Registry>).await;
                 was_home = true;
             }
         }
@@ -96,11 +100,18 @@ impl Cache {
         }
         let key = name.clone();
         match self.on_disk(move |store| store.home_of(&key)).await {
+            Ok(None) => Ok(Box::pin(self.borrow_home(name)).await),
             Ok(home) => Ok(home.inspect(|home| self.homes.0.insert(name.clone(), home.clone()))),
             // With one place to look, nothing can go astray.
             Err(_) if self.config.routing.search.len() == 1 => Ok(None),
             Err(error) => Err(error.into()),
         }
+    }
+
+    async fn borrow_home(&self, name: &Name) -> Option<Registry> {
+        let home = self.bucket()?.name(&Key::home(name)).await?.value?;
+        self.settle(name, &home).await;
+        Some(home)
     }
 
     async fn settle(&self, name: &Name, registry: &Registry) {

@@ -7,6 +7,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{Cache, Error, Outcome, Pass, manifests::Lookup};
 use crate::{
+    bucket::Key,
     oci::{Digest, Manifest, Reference, Repository, Tag},
     store::{TagRecord, now_millis},
     task::Flight,
@@ -27,6 +28,12 @@ struct Known {
     failed: Option<Instant>,
 }
 
+impl Known {
+    fn is_resting(&self) -> bool {
+        self.failed.is_some_and(|failed| failed.elapsed() < REST_AFTER_FAILURE)
+    }
+}
+
 impl Tags {
     pub fn new() -> Self {
         Self(Memory::new(32_768))
@@ -35,19 +42,30 @@ impl Tags {
 
 impl Cache {
     pub async fn tagged(self: &Arc<Self>, pass: &Pass, tag: &Tag) -> Result<(Arc<Manifest>, Outcome), Error> {
-        let mut cached = None;
-        if let Some(known) = self.known_tag(pass.repository(), tag).await
-            && let Some(manifest) = self.cached_manifest(pass, &known.record.digest).await
-        {
-            if self.config.cache.offline || is_within(known.record.seen, self.config.cache.tag_ttl.0) {
-                return Ok((manifest, Outcome::Hit));
+        let mut cached = self.cached_tag(pass, tag).await;
+        if !cached.as_ref().is_some_and(|(known, _)| self.is_fresh(known) || known.is_resting()) {
+            let seen = cached.as_ref().map(|(known, _)| known.record.seen);
+            if Box::pin(self.borrow_tag(pass, tag, seen)).await.is_some() {
+                cached = Box::pin(self.cached_tag(pass, tag)).await;
             }
-            if known.failed.is_some_and(|failed| failed.elapsed() < REST_AFTER_FAILURE) {
-                return Ok((Box::pin(self.pinned_manifest(pass, tag)).await.unwrap_or(manifest), Outcome::Stale));
-            }
-            cached = Some(manifest);
         }
-        Box::pin(self.revalidated(pass, tag, cached)).await
+        match cached {
+            Some((known, manifest)) if self.is_fresh(&known) => Ok((manifest, Outcome::Hit)),
+            Some((known, manifest)) if known.is_resting() => {
+                Ok((Box::pin(self.pinned_manifest(pass, tag)).await.unwrap_or(manifest), Outcome::Stale))
+            }
+            cached => Box::pin(self.revalidated(pass, tag, cached.map(|(_, manifest)| manifest))).await,
+        }
+    }
+
+    async fn cached_tag(&self, pass: &Pass, tag: &Tag) -> Option<(Known, Arc<Manifest>)> {
+        let known = self.known_tag(pass.repository(), tag).await?;
+        let manifest = self.cached_manifest(pass, &known.record.digest).await?;
+        Some((known, manifest))
+    }
+
+    fn is_fresh(&self, known: &Known) -> bool {
+        self.config.cache.offline || is_within(known.record.seen, self.config.cache.tag_ttl.0)
     }
 
     async fn revalidated(
@@ -88,7 +106,10 @@ impl Cache {
             // One client's lack of access says nothing about the tag.
             Err(_) if matches!(pass.remote.identity, Identity::Client(_)) => {}
             Err(error) if error.is_absence() && self.pins.get(repository, &reference).is_none() => {
-                self.forget_tag(repository, &tag).await
+                if is_cached {
+                    self.share_name(Key::tag(repository, &tag), seen, None::<Digest>).await;
+                }
+                self.forget_tag(repository, &tag).await;
             }
             Err(_) => {
                 let key = (repository.clone(), tag);
@@ -126,7 +147,13 @@ impl Cache {
         Box::pin(self.tags.0.get_or_insert_async(&key, load)).await.ok()
     }
 
+    /// Every revalidation is shared, which spares the other replicas theirs.
     pub async fn set_tag(&self, repository: &Repository, tag: &Tag, record: TagRecord) -> Result<(), Error> {
+        self.share_name(Key::tag(repository, tag), record.seen, Some(&record.digest)).await;
+        self.keep_tag(repository, tag, record).await
+    }
+
+    pub(super) async fn keep_tag(&self, repository: &Repository, tag: &Tag, record: TagRecord) -> Result<(), Error> {
         let key = (repository.clone(), tag.clone());
         let known = self.tags.0.peek(&key).map(|known| known.record);
         if known.is_some_and(|known| known.seen > record.seen && known.seen <= now_millis()) {

@@ -6,11 +6,13 @@ use super::Cache;
 use crate::task::blocking;
 
 const TICK: Duration = Duration::from_secs(2);
+const LAST_UPLOADS: Duration = Duration::from_secs(3);
 const TICKS_PER_FLUSH: u64 = 5;
 const TICKS_PER_SWEEP: u64 = 1800;
 
 impl Cache {
     pub fn start_upkeep(self: &Arc<Self>) {
+        self.start_sharing();
         let cache = self.clone();
         self.tasks.spawn(async move {
             for tick in 0.. {
@@ -28,6 +30,10 @@ impl Cache {
         self.tasks.close();
         self.tasks.wait().await;
         self.on_disk(|store| store.flush()).await;
+        // What is left stays in the outbox for the next start, but a replica's disk may not come back.
+        if self.bucket().is_some_and(|bucket| bucket.health.is_readable()) {
+            drop(tokio::time::timeout(LAST_UPLOADS, self.flush_outbox()).await);
+        }
     }
 
     async fn tidy(&self, tick: u64) {

@@ -9,6 +9,7 @@ use tokio::{sync::Mutex, time::Instant};
 
 use super::{Cache, Error, Pass, tags::is_within};
 use crate::{
+    bucket::Key,
     oci::{Reference, Repository},
     store::{Visibility, now_millis},
     task::{Flight, Flights},
@@ -103,6 +104,12 @@ impl Cache {
     }
 
     pub async fn record_visibility(&self, repository: &Repository, new: Visibility) -> Result<(), Error> {
+        self.keep_visibility(repository, new).await?;
+        self.share_name(Key::visibility(repository), new.seen, Some(new)).await;
+        Ok(())
+    }
+
+    pub(super) async fn keep_visibility(&self, repository: &Repository, new: Visibility) -> Result<(), Error> {
         let _turn = self.visibilities.recording.lock().await;
         let known = self.visibility(repository).await;
         if known.is_some_and(|known| known.seen > new.seen && known.seen <= now_millis()) {
@@ -150,6 +157,8 @@ impl Cache {
         let (cache, asked) = (self.clone(), subject.clone());
         let start = || async move {
             let seen = now_millis();
+            // So that another replica's verdict reaches this one during an outage too.
+            cache.borrow_visibility(&anonymous.repository).await;
             let verdict = cache.classify(&anonymous, &asked).await?;
             cache.record_verdict(&anonymous, &verdict, seen).await.map(|()| verdict)
         };

@@ -10,6 +10,7 @@ mod ls;
 mod report;
 mod serve;
 mod setup;
+mod trim;
 mod warm;
 
 use std::{io::Write, path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
@@ -63,6 +64,8 @@ enum Command {
     Export(export::Options),
     /// Add the images in an OCI image layout tar to the cache
     Import(import::Options),
+    /// Remove from the bucket what no replica has used for a while, except pinned images
+    Trim(trim::Options),
     /// Succeed if the mirror on this machine is ready
     Health,
     /// Print a shell's completion script
@@ -131,6 +134,7 @@ fn run(Cli { command, settings }: Cli) -> Result<()> {
         },
         Command::Export(options) => export::run(&config, options),
         Command::Import(options) => import::run(&config, &options),
+        Command::Trim(options) => block_on(trim::run(&config, options)),
         Command::Health => block_on(health::run(&config)),
         Command::Completions { shell } => {
             let mut script = Vec::new();

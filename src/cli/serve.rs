@@ -52,6 +52,16 @@ fn announce(server: &Server) {
             }
         }
     }
+    match (cache.bucket(), config.storage.s3.get()) {
+        (Some(bucket), _) => info!(
+            "sharing {} at {}, reached {}",
+            bucket.url,
+            bucket.endpoint,
+            cache.upstreams.dialer.router.route(&bucket.endpoint)
+        ),
+        (None, Some(url)) => warn!("not using {url}, because cache.offline rules out every connection"),
+        (None, None) => {}
+    }
     let authority = &certificates.authority;
     info!(
         "the CA is {}, with the SHA-256 fingerprint {}",

@@ -30,6 +30,10 @@ impl Environment {
         self.0.get(name).map(String::as_str)
     }
 
+    pub fn starting_with(&self, prefix: &str) -> impl Iterator<Item = (&String, &String)> {
+        self.0.iter().filter(move |(name, _)| name.starts_with(prefix))
+    }
+
     fn first(&self, names: [&'static str; 2]) -> Option<(&'static str, &str)> {
         names.into_iter().find_map(|name| Some((name, self.get(name)?)))
     }

@@ -9,9 +9,10 @@ use anyhow::Result;
 pub use report::{Report, Section, Status};
 
 use crate::{
+    bucket::Bucket,
     cache::{Image, Locator},
     config::Config,
-    egress::{Hop, Target},
+    egress::{Dialer, Hop, Target},
     oci::{Manifest, Platform, Reference, Registry, Repository},
     text,
     upstream::{Error, Identity, Keychain, Remote, Subject, Transfer, Trouble, Upstreams},
@@ -66,8 +67,36 @@ pub async fn examine(
         finished(&section)?;
         report.sections.push(section);
     }
+    let dialer = Upstreams::new(config)?.dialer;
+    if let Some(bucket) = Bucket::open(config, &dialer)? {
+        let section = examine_bucket(&bucket, &dialer).await;
+        report.firewall.insert(bucket.endpoint.authority());
+        finished(&section)?;
+        report.sections.push(section);
+    }
     report.ok = !report.sections.iter().any(Section::has_failed);
     Ok(report)
+}
+
+async fn examine_bucket(bucket: &Bucket, dialer: &Dialer) -> Section {
+    let mut section = Section { subject: bucket.url.to_string(), checks: Vec::new() };
+    if walk::connection(&mut section, dialer, &bucket.endpoint, false).await {
+        let started = std::time::Instant::now();
+        match async {
+            bucket.check().await?;
+            bucket.try_out().await
+        }
+        .await
+        {
+            Ok(()) => section.add(
+                Status::Ok,
+                "bucket",
+                format!("written, read and deleted in {} ms", started.elapsed().as_millis()),
+            ),
+            Err(error) => section.add(Status::Fail, "bucket", error),
+        }
+    }
+    section
 }
 
 fn sample_image(registry: &Registry) -> Result<Image> {

@@ -23,6 +23,8 @@ pub enum Hop {
     Token,
     Registry,
     Cdn,
+    /// Not on the way to a registry, so not in `ALL`.
+    Bucket,
 }
 
 impl Error {
@@ -47,6 +49,7 @@ impl Hop {
             Self::Token => "token",
             Self::Registry => "registry",
             Self::Cdn => "cdn",
+            Self::Bucket => "bucket",
         }
     }
 }
@@ -61,6 +64,7 @@ impl fmt::Display for Hop {
             Self::Token => "the token request",
             Self::Registry => "the registry request",
             Self::Cdn => "the download (CDN)",
+            Self::Bucket => "the S3 request",
         })
     }
 }

@@ -2,27 +2,59 @@
 
 use std::{collections::HashSet, io, sync::Arc};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, bail};
 
 use super::{
     inventory::{self, Cached, inventory},
     session::Reporter,
 };
 use crate::{
+    bucket,
     cache::{Cache, Image},
-    oci::{Digest, Reference},
+    oci::{Digest, Reference, Repository},
     text,
 };
 
 pub async fn remove(cache: &Arc<Cache>, images: &[Image], reporter: &Reporter) -> Result<()> {
     let mut inventory = inventory(cache).await?;
+    // Or a note that is still waiting would put the image back.
+    let flushed = cache.flush_outbox().await;
     for image in images {
-        reporter.finished(image, remove_one(cache, &mut inventory, image).await).await;
+        let removal = async {
+            let candidates = cache.candidates(&image.locator).await?;
+            let here = remove_here(cache, &mut inventory, image).await?;
+            let shared = remove_shared(cache, &candidates, &image.reference, flushed.clone()).await;
+            let was_shared =
+                shared.context("it is not on this replica now, but the bucket failed; run this again later")?;
+            match (here, was_shared) {
+                (Some(note), true) => Ok(format!("{note}, and from the bucket")),
+                (Some(note), false) => Ok(note),
+                (None, true) => Ok("removed from the bucket".into()),
+                (None, false) => bail!("it is not cached; `pullthru ls` shows what is"),
+            }
+        };
+        reporter.finished(image, removal.await).await;
     }
     Ok(())
 }
 
-async fn remove_one(cache: &Arc<Cache>, inventory: &mut Vec<Cached>, image: &Image) -> Result<String> {
+async fn remove_shared(
+    cache: &Cache,
+    candidates: &[Repository],
+    reference: &Reference,
+    flushed: Result<(), bucket::Error>,
+) -> Result<bool, bucket::Error> {
+    let Some(bucket) = flushed.map(|()| cache.bucket())? else { return Ok(false) };
+    for repository in candidates {
+        if bucket.remove_image(repository, reference).await? {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+/// `None` if this replica knows nothing of it.
+async fn remove_here(cache: &Arc<Cache>, inventory: &mut Vec<Cached>, image: &Image) -> Result<Option<String>> {
     let Some(found) = inventory::find(cache, inventory, image).await? else {
         // Its tag may be gone upstream, which is just when a name should be free to resolve elsewhere.
         let mut was_known = false;
@@ -30,8 +62,7 @@ async fn remove_one(cache: &Arc<Cache>, inventory: &mut Vec<Cached>, image: &Ima
             let has_images = inventory.iter().any(|cached| cached.repository == repository);
             was_known |= !has_images && cache.forget_home(&repository).await?;
         }
-        ensure!(was_known, "it is not cached; `pullthru ls` shows what is");
-        return Ok("forgotten".into());
+        return Ok(was_known.then(|| "forgotten".into()));
     };
     let (repository, digest) = (found.repository.clone(), found.listed.digest.clone());
     // A digest means the image under all of its names.
@@ -40,7 +71,7 @@ async fn remove_one(cache: &Arc<Cache>, inventory: &mut Vec<Cached>, image: &Ima
         cached.repository == repository && (cached.reference == image.reference || by_digest)
     };
     if let Some(pinned) = inventory.iter().find(|cached| is_meant(cached) && cached.listed.pinned) {
-        anyhow::bail!("it is pinned; run `pullthru unpin {}` first", pinned.listed.name);
+        bail!("it is pinned; run `pullthru unpin {}` first", pinned.listed.name);
     }
     let doomed: Vec<_> = inventory.extract_if(.., |cached| is_meant(cached)).collect();
     for cached in &doomed {
@@ -75,5 +106,5 @@ async fn remove_one(cache: &Arc<Cache>, inventory: &mut Vec<Cached>, image: &Ima
     });
     let freed = freed.await;
     cache.forget_manifests(&repository);
-    Ok(format!("removed, freeing {}", text::size(freed?)))
+    Ok(Some(format!("removed, freeing {}", text::size(freed?))))
 }

@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use tokio::{
     net::UnixListener,
     sync::{Semaphore, mpsc},
@@ -25,6 +25,7 @@ use crate::{
 
 /// Each holds up to two of the blocking threads.
 const SESSIONS_AT_ONCE: usize = 8;
+const PINS_PATIENCE: Duration = Duration::from_secs(5);
 const PROGRESS_EVERY: Duration = Duration::from_millis(100);
 
 /// Sends to the command. It waits for a slow one, and does nothing for one that has gone.
@@ -79,6 +80,9 @@ async fn run(cache: &Arc<Cache>, mut stream: net::UnixStream, reporter: &Reporte
     let (Frame::Json(json) | Frame::Archive(json)) = frame?;
     let request = serde_json::from_slice(&json).map_err(|_| anyhow!("the server is another release of pullthru"))?;
     cache.await_commits().await;
+    // Commands work through an outage of the bucket. Those that change something say so at their end.
+    let _ = tokio::time::timeout(PINS_PATIENCE, cache.sync_pins()).await;
+    let is_change = !matches!(request, Request::List | Request::Verify | Request::Export(_));
     match request {
         Request::Warm { images, scope, pin } => warm::warm(cache, &images, &scope, pin, reporter).await,
         Request::Pin(images) => warm::pin(cache, &images, reporter).await?,
@@ -92,6 +96,12 @@ async fn run(cache: &Arc<Cache>, mut stream: net::UnixStream, reporter: &Reporte
         Request::Verify => verify::verify(cache, reporter).await?,
         Request::Export(images) => transport::export(cache, &images, reporter).await?,
         Request::Import { contents, pin } => transport::import(cache, contents, pin, stream, reporter).await?,
+    }
+    if let Some(bucket) = cache.bucket().filter(|_| is_change) {
+        let flushed = reporter.showing("sharing with the bucket", &Tally::default(), cache.flush_outbox()).await;
+        flushed.with_context(|| {
+            format!("the change is made here, but has yet to reach {}; the server keeps trying", bucket.url)
+        })?;
     }
     Ok(())
 }

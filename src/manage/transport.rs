@@ -81,6 +81,9 @@ pub async fn import(
     tally.total.store(sizes.values().sum(), Relaxed);
     let counter = tally.clone();
     reporter.showing(SUBJECT, &tally, cache.on_disk(move |store| store_blobs(store, blobs, source, &counter))).await?;
+    for digest in sizes.keys() {
+        cache.share_blob(digest).await;
+    }
     for image in images {
         let name = Image::new(&image.repository, image.reference.clone());
         reporter.finished(name, name_image(cache, image, pin).await).await;

@@ -94,10 +94,11 @@ impl Store {
         read_json(&self.list_path(repository, request))
     }
 
-    pub fn set_list(&self, repository: &Repository, request: &str, record: &ListRecord) -> io::Result<()> {
+    /// Returns whether the page has changed.
+    pub fn set_list(&self, repository: &Repository, request: &str, record: &ListRecord) -> io::Result<bool> {
         let folder = self.layout.repository(repository).join("lists");
         match self.list(repository, request)? {
-            Some(known) if known == *record => return Ok(()),
+            Some(known) if known == *record => return Ok(false),
             Some(_) => {}
             None => {
                 let mut pages: Vec<_> = names_in(&folder)?.into_iter().map(|name| folder.join(name)).collect();
@@ -110,7 +111,7 @@ impl Store {
                 }
             }
         }
-        self.layout.write_json(&self.list_path(repository, request), record)
+        self.layout.write_json(&self.list_path(repository, request), record).map(|()| true)
     }
 
     pub fn visibility(&self, repository: &Repository) -> io::Result<Option<Visibility>> {

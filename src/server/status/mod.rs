@@ -10,8 +10,12 @@ use tokio::sync::Mutex;
 
 use super::Server;
 use crate::{
+    bucket::Bucket,
+    cache::Fill,
+    egress::Dialer,
     manage::{Listed, inventory},
     metrics::METRICS,
+    oci::Digest,
     text,
     upstream::Upstream,
 };
@@ -79,6 +83,8 @@ pub async fn render(server: &Server, query: &str) -> anyhow::Result<String> {
     let (served, fetched) = METRICS.bytes_served_and_fetched();
     let mut downloads = downloads(server);
     let more_downloads = downloads.drain(downloads.len().min(DOWNLOADS_SHOWN)..).count();
+    let upstreams = server.cache.upstreams.iter().map(|upstream| Service::of(upstream, server.config.cache.offline));
+    let bucket = server.cache.bucket().map(|bucket| Service::of_bucket(bucket, &server.cache.upstreams.dialer));
     let page = Page {
         hit_ratio: if requests == 0 { "–".into() } else { format!("{:.0}%", 100.0 * hits as f64 / requests as f64) },
         requests,
@@ -88,12 +94,7 @@ pub async fn render(server: &Server, query: &str) -> anyhow::Result<String> {
         cap: server.cache.store.max_size(),
         certificate: date(server.certificates.expires()),
         ca: date(server.certificates.authority.expires),
-        services: server
-            .cache
-            .upstreams
-            .iter()
-            .map(|upstream| Service::of(upstream, server.config.cache.offline))
-            .collect(),
+        services: upstreams.chain(bucket).collect(),
         downloads,
         more_downloads,
         images: matching
@@ -127,7 +128,7 @@ async fn images(server: &Server) -> anyhow::Result<Arc<Vec<Listed>>> {
 fn downloads(server: &Server) -> Vec<Download> {
     let mut running = server.cache.downloads();
     running.sort_by_key(|(_, fill)| fill.started);
-    let describe = |(digest, fill): (crate::oci::Digest, Arc<crate::cache::Fill>)| {
+    let describe = |(digest, fill): (Digest, Arc<Fill>)| {
         let progress = fill.progress().borrow().clone();
         let repository = fill.leader.repository().to_string();
         Download { repository, digest: digest.short(), arrived: progress.arrived(), size: progress.size().unwrap_or(0) }
@@ -136,6 +137,12 @@ fn downloads(server: &Server) -> Vec<Download> {
 }
 
 impl Service {
+    fn of_bucket(bucket: &Bucket, dialer: &Dialer) -> Self {
+        let (working, last_error) = bucket.health.summary();
+        let (name, route) = (bucket.url.to_string(), dialer.router.route(&bucket.endpoint).to_string());
+        Self { name, route, state: state(working), quota: String::new(), last_error: dated(last_error) }
+    }
+
     fn of(upstream: &Upstream, offline: bool) -> Self {
         let health = upstream.health.state();
         Self {

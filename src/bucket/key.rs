@@ -1,0 +1,87 @@
+//! Where everything lives in the bucket, below its prefix.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::oci::{Algorithm, Digest, Name, Reference, Repository, Tag};
+
+#[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Key(pub(super) String);
+
+impl Key {
+    pub fn tag(repository: &Repository, tag: &Tag) -> Self {
+        Self::within(repository, "tags").join(tag)
+    }
+
+    pub fn visibility(repository: &Repository) -> Self {
+        Self::within(repository, "visibility")
+    }
+
+    pub fn list(repository: &Repository, request: &str) -> Self {
+        Self::within(repository, "lists").join(hash(request))
+    }
+
+    pub fn home(name: &Name) -> Self {
+        Self::top("names").join(name)
+    }
+
+    pub fn pin(repository: &Repository, reference: &Reference) -> Self {
+        Self::top("pins").join(hash(&format!("{repository} {reference}")))
+    }
+
+    pub(super) fn format() -> Self {
+        Self::top("format")
+    }
+
+    pub(super) fn probe() -> Self {
+        Self::top("probes").join(fastrand::u64(..))
+    }
+
+    pub(super) fn blob(digest: &Digest) -> Self {
+        Self::top("blobs").with_digest(digest)
+    }
+
+    pub(super) fn record(digest: &Digest) -> Self {
+        Self::top("records").with_digest(digest)
+    }
+
+    /// An empty object, so that a repository's manifests can be listed.
+    pub(super) fn manifest_mark(repository: &Repository, digest: &Digest) -> Self {
+        Self::within(repository, "manifests").with_digest(digest)
+    }
+
+    pub(super) fn top(name: &str) -> Self {
+        Self(name.into())
+    }
+
+    /// No component of a repository's name starts with an underscore, so the two cannot be confused.
+    pub(super) fn within(repository: &Repository, name: &str) -> Self {
+        Self(format!("repositories/{repository}/_{name}"))
+    }
+
+    /// The digest that the key ends in.
+    pub(super) fn digest(&self) -> Option<Digest> {
+        let mut parts = self.0.rsplit('/');
+        let hex = parts.next()?;
+        Digest::from_hex(Algorithm::named(parts.next()?)?, hex)
+    }
+
+    fn with_digest(self, digest: &Digest) -> Self {
+        self.join(digest.algorithm().name()).join(digest.hex())
+    }
+
+    fn join(self, part: impl fmt::Display) -> Self {
+        Self(format!("{self}/{part}"))
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+fn hash(text: &str) -> String {
+    Digest::of(Algorithm::Sha256, text.as_bytes()).hex()
+}

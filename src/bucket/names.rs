@@ -1,0 +1,90 @@
+//! Tags, pins and the other small facts that replicas share. The newer view always wins.
+
+use futures_util::TryStreamExt;
+use object_store::{ObjectMeta, ObjectStore};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_json::Value;
+
+use super::{Bucket, Error, Key, in_time};
+use crate::{
+    oci::{Reference, Repository},
+    store::{Pin, now_millis},
+};
+
+/// A time further ahead than this comes from a wrong clock, and must not block every later view.
+const TOLERATED_SKEW: u64 = 5 * 60 * 1000;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Dated<T> {
+    /// In milliseconds since 1970.
+    pub seen: u64,
+    /// `None` says that it was removed, which an older view must not undo either.
+    pub value: Option<T>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct SharedPin {
+    pub repository: Repository,
+    pub reference: Reference,
+    /// `None` once it is unpinned.
+    pub pin: Option<Pin>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct SharedPage {
+    pub body: String,
+    pub next: Option<String>,
+    pub filters_applied: Option<String>,
+    pub private: bool,
+}
+
+impl<T> Dated<T> {
+    fn is_plausible(&self) -> bool {
+        self.seen <= now_millis() + TOLERATED_SKEW
+    }
+}
+
+impl Bucket {
+    /// For a waiting client.
+    pub async fn name<T: DeserializeOwned>(&self, key: &Key) -> Option<Dated<T>> {
+        self.quickly(self.read_name(key)).await
+    }
+
+    pub async fn read_name<T: DeserializeOwned>(&self, key: &Key) -> Result<Option<Dated<T>>, Error> {
+        Ok(self.document(key).await?.0.filter(Dated::is_plausible))
+    }
+
+    pub async fn set_name(&self, key: &Key, new: &Dated<Value>) -> Result<(), Error> {
+        let is_newer = |present: Dated<Value>| present.seen >= new.seen && present.is_plausible();
+        self.update(key, |present| (!present.is_some_and(is_newer)).then(|| new.clone())).await
+    }
+
+    /// Each pin's key, and a mark that changes when it does.
+    pub async fn pin_versions(&self) -> Result<Vec<(Key, String)>, Error> {
+        let mut versions = Vec::new();
+        let mut pins = self.listing(&Key::top("pins"));
+        while let Some((key, object)) = pins.next().await? {
+            versions.push((key, format!("{:?} {}", object.e_tag, object.last_modified)));
+        }
+        Ok(versions)
+    }
+
+    pub(super) fn listing(&self, folder: &Key) -> Listing {
+        let skip = if self.url.prefix.is_empty() { 0 } else { self.url.prefix.len() + 1 };
+        Listing { objects: self.s3.list(Some(&self.path(folder))), skip }
+    }
+}
+
+/// The objects below a key, a page at a time.
+pub struct Listing {
+    objects: futures_util::stream::BoxStream<'static, object_store::Result<ObjectMeta>>,
+    /// The length of the bucket's prefix.
+    skip: usize,
+}
+
+impl Listing {
+    pub async fn next(&mut self) -> Result<Option<(Key, ObjectMeta)>, Error> {
+        let object = in_time(self.objects.try_next()).await?;
+        Ok(object.map(|object| (Key(object.location.as_ref().get(self.skip..).unwrap_or_default().to_owned()), object)))
+    }
+}

@@ -1,0 +1,35 @@
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use anyhow::{Context, Result};
+use clap::Args;
+
+use crate::{
+    bucket::Bucket,
+    config::{Config, Span},
+    text,
+    upstream::Upstreams,
+};
+
+#[derive(Args)]
+pub struct Options {
+    /// How long ago a replica must last have used it, such as 30d
+    #[arg(long, value_name = "AGE")]
+    older_than: Span,
+    /// Only say what would go
+    #[arg(long)]
+    dry_run: bool,
+}
+
+/// Needs no data directory, so it can run as a job of its own.
+pub async fn run(config: &Config, options: Options) -> Result<()> {
+    let bucket = Bucket::open(config, &Upstreams::new(config)?.dialer)?
+        .context("storage.s3 is not set, so there is no bucket to trim")?;
+    let cutoff = SystemTime::now().checked_sub(options.older_than.0).unwrap_or(UNIX_EPOCH);
+    let trim = async {
+        bucket.check().await?;
+        bucket.trim(cutoff, options.dry_run).await
+    };
+    let trimmed = trim.await.with_context(|| format!("cannot trim {}", bucket.url))?;
+    let verb = if options.dry_run { "would remove" } else { "removed" };
+    super::print(format!("{verb} {} blobs ({}) from {}\n", trimmed.blobs, text::size(trimmed.bytes), bucket.url))
+}

@@ -1,0 +1,68 @@
+//! Notes of what the bucket has yet to hear, as files, so that they outlast a restart.
+
+use std::{fs, io, path::PathBuf};
+
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::{
+    Store,
+    layout::{if_present, names_in, read_json},
+};
+use crate::oci::{Algorithm, Digest};
+
+const TAKEN: &str = "taken";
+
+/// Apart, so that a tag never waits behind a large upload.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Lane {
+    Names,
+    Blobs,
+}
+
+impl Store {
+    /// Replaces any waiting note about the same subject. Not synced: the daily refresh makes up for a lost one.
+    pub fn post(&self, lane: Lane, subject: &str, note: &impl Serialize) -> io::Result<()> {
+        let folder = self.outbox(lane);
+        fs::create_dir_all(&folder)?;
+        let mut staged = tempfile::NamedTempFile::new_in(self.layout.folder("tmp"))?;
+        io::Write::write_all(&mut staged, &serde_json::to_vec(note)?)?;
+        staged.persist(folder.join(Digest::of(Algorithm::Sha256, subject.as_bytes()).hex()))?;
+        Ok(())
+    }
+
+    pub fn notes(&self, lane: Lane) -> io::Result<Vec<PathBuf>> {
+        let folder = self.outbox(lane);
+        let mut paths: Vec<_> =
+            names_in(&folder)?.into_iter().map(|name| folder.join(name).with_extension("")).collect();
+        paths.sort();
+        paths.dedup();
+        Ok(paths)
+    }
+
+    /// Sets a note aside, so that one posted while it is being sent is not removed with it.
+    pub fn take_note<T: DeserializeOwned>(&self, path: &std::path::Path) -> io::Result<Option<T>> {
+        if_present(fs::rename(path, path.with_extension(TAKEN)))?;
+        read_json(&path.with_extension(TAKEN))
+    }
+
+    pub fn finish_note(&self, path: &std::path::Path) -> io::Result<()> {
+        if_present(fs::remove_file(path.with_extension(TAKEN))).map(drop)
+    }
+
+    /// When this bucket was last told of everything in use, in milliseconds since 1970.
+    pub fn refreshed(&self, bucket: &str) -> io::Result<Option<u64>> {
+        let mark: Option<(String, u64)> = read_json(&self.layout.folder("outbox").join("refreshed"))?;
+        Ok(mark.filter(|(known, _)| known == bucket).map(|(_, at)| at))
+    }
+
+    pub fn set_refreshed(&self, bucket: &str, at: u64) -> io::Result<()> {
+        self.layout.write_json(&self.layout.folder("outbox").join("refreshed"), &(bucket, at))
+    }
+
+    fn outbox(&self, lane: Lane) -> PathBuf {
+        self.layout.folder("outbox").join(match lane {
+            Lane::Names => "names",
+            Lane::Blobs => "blobs",
+        })
+    }
+}
