@@ -54,10 +54,13 @@ def squid(public_ca, hub, quay):
 
 @pytest.fixture
 def start_mirror(squid):
-    """Starts a mirror behind the proxy. Keywords add to its environment, or override it."""
+    """Starts a mirror behind the proxy. `config` is its file; other keywords are variables."""
     with ExitStack() as running:
 
-        def start(host="mirror.test", **environment):
+        def start(host="mirror.test", config=None, **environment):
+            if config:
+                file = sandbox.new_directory("config") / "pullthru.toml"
+                environment["PULLTHRU_CONFIG"] = sandbox.write(file, config)
             return running.enter_context(Mirror(host, {"HTTPS_PROXY": squid.url()} | environment))
 
         yield start

@@ -41,7 +41,7 @@ class Registry:
     def __exit__(self, *_):
         self._daemon.stop()
 
-    def push(self, image, *, private=False):
+    def push(self, image, *, private=False, more_tags=()):
         login = {}
         if self._tokens:
             tokens = self._tokens
@@ -57,6 +57,8 @@ class Registry:
             name = image.tag if image.tag and manifest.digest == image.digest else manifest.digest
             headers = login | {"Content-Type": manifest.media_type}
             self._send("PUT", f"{base}/manifests/{name}", headers, manifest.data)
+        for tag in more_tags:
+            self._send("PUT", f"{base}/manifests/{tag}", headers, image.manifests[-1].data)
 
     def bytes_sent(self, blob):
         """How much of the blob has been downloaded so far, by the registry's own access log."""

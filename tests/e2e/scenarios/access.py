@@ -22,9 +22,7 @@ def credentials_file():
 @pytest.fixture
 def asking_mirror(start_mirror):
     """Leaves it to Docker Hub to judge each client's login."""
-    text = '[upstreams."docker.io"]\nclient_credentials = true\n'
-    config = sandbox.write(sandbox.new_directory("config") / "pullthru.toml", text)
-    return start_mirror(PULLTHRU_CONFIG=config)
+    return start_mirror(config='[upstreams."docker.io"]\nclient_credentials = true\n')
 
 
 @pytest.fixture

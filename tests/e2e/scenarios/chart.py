@@ -4,7 +4,7 @@ import json
 
 import pytest
 from harness import network
-from harness.bucket import CREDENTIALS
+from harness.bucket import CREDENTIALS, REGION, Bucket
 from harness.chart import CHART, NAME, Release, helm
 from harness.images import NGINX, PRIVATE
 from harness.mirror import BINARY
@@ -89,7 +89,8 @@ def test_config_takes_any_key_and_wins():
     assert (config["cache"]["max_size"], config["cache"]["read_ahead"]) == ("5GiB", False)
     assert config["limits"]["connections"] == 2_000_000
     assert config["routing"]["search"] == ["ghcr.io", "docker.io"]
-    assert list(config["upstreams"]) == ["docker.io", "ghcr.io"]
+    enabled = [name for name, upstream in config["upstreams"].items() if upstream["enabled"]]
+    assert enabled == ["docker.io", "ghcr.io"]
 
 
 def test_a_load_balancers_address_is_in_the_certificate():
@@ -246,6 +247,22 @@ def test_the_pod_uses_the_operators_secrets(cri, squid):
         assert pod.get("/v2/")[0] == 401
         cri.pull(PRIVATE.reference, ("node", "s3cret"))
     assert cri.run(PRIVATE.full_reference) == PRIVATE.greeting
+
+
+def test_the_pod_reaches_its_bucket(squid):
+    with Bucket() as bucket:
+        release = Release(
+            proxy={"httpsProxy": squid.url()},
+            s3={
+                "url": bucket.url,
+                "endpoint": bucket.endpoint,
+                "region": REGION,
+                "existingSecret": "keys",
+            },
+        )
+        with release.running(HOST, {"keys": CREDENTIALS}) as pod:
+            pod.command("warm", NGINX.reference)
+            bucket.wait_for(NGINX.blobs[0])
 
 
 def test_the_pod_serves_an_issued_certificate(ctr, squid, public_ca):
