@@ -4,6 +4,7 @@ name: pullthru
 services:
   pullthru:
     image: pullthru
+    pull_policy: never
     build:
       context: ..
       dockerfile: docker/Dockerfile
