@@ -12,7 +12,7 @@ mod job;
 mod lists;
 mod manifests;
 pub(crate) mod pins;
-mod plan;
+pub(crate) mod plan;
 mod read_ahead;
 mod reader;
 mod relay;
