@@ -1,5 +1,5 @@
 use proptest::{prelude::*, sample::subsequence};
-use rcgen::KeyPair;
+use rcgen::{CertificateParams, KeyPair, PKCS_ED25519};
 use rustls::pki_types::CertificateDer;
 
 use super::{for_some, refusal, saved_forms};
@@ -55,12 +55,20 @@ fn a_comment_in_another_encoding_does_no_harm() {
 
 #[test]
 fn a_certificate_that_lost_a_line_is_never_silently_left_out() {
-    let (whole, damaged) = (certificate().pem(), certificate().pem());
-    for lost in 1..damaged.lines().count() {
-        let mut lines: Vec<_> = damaged.split_inclusive('\n').collect();
-        lines.remove(lost);
-        for text in [lines.concat() + &whole, whole.clone() + &lines.concat()] {
-            assert!(refusal(certificates(text.as_bytes())).contains("damaged"), "line {lost}");
+    // Ed25519 signatures have one length, so these names give each kind of base64 padding.
+    for name in ["a.example", "ab.example", "abc.example"] {
+        let mut params = CertificateParams::new([name.to_owned()]).unwrap();
+        params.serial_number = Some(1.into());
+        let whole = params.self_signed(&KeyPair::generate_for(&PKCS_ED25519).unwrap()).unwrap().pem();
+        for lost in 1..whole.lines().count() {
+            let mut lines: Vec<_> = whole.split_inclusive('\n').collect();
+            lines.remove(lost);
+            for text in [lines.concat() + &whole, whole.clone() + &lines.concat()] {
+                assert!(
+                    certificates(text.as_bytes()).is_err_and(|error| error.to_string().contains("damaged")),
+                    "{text}"
+                );
+            }
         }
     }
 }
