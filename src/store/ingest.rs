@@ -67,7 +67,7 @@ impl Store {
             }
             File::options().read(true).write(true).create(true).truncate(false).open(self.layout.partial(digest))
         };
-        let file = open().inspect_err(|_| self.discard_partial(digest))?;
+        let file = self.layout.mending(open).inspect_err(|_| self.discard_partial(digest))?;
         let is_new = resumed.is_none();
         let written = resumed.map(|checkpoint| checkpoint.written).unwrap_or_default();
         let ingest = Ingest {

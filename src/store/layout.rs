@@ -104,9 +104,18 @@ impl Layout {
         self.folder("names").join(flat(name.as_str()))
     }
 
+    pub(super) fn stage(&self) -> io::Result<tempfile::NamedTempFile> {
+        self.mending(|| tempfile::NamedTempFile::new_in(self.folder("tmp")))
+    }
+
+    /// Operators free space by deleting folders under a running server, which must then carry on.
+    pub(super) fn mending<T>(&self, act: impl Fn() -> io::Result<T>) -> io::Result<T> {
+        if_present(act())?.map_or_else(|| self.create_folders().and_then(|()| act()), Ok)
+    }
+
     /// Replaces a file in one step that survives a power cut.
     pub(super) fn write(&self, path: &Path, bytes: &[u8]) -> io::Result<()> {
-        let mut staged = tempfile::NamedTempFile::new_in(self.folder("tmp"))?;
+        let mut staged = self.stage()?;
         staged.write_all(bytes)?;
         staged.as_file().sync_data()?;
         let staged = staged.into_temp_path();

@@ -24,7 +24,7 @@ impl Store {
     pub fn post(&self, lane: Lane, subject: &str, note: &impl Serialize) -> io::Result<()> {
         let folder = self.outbox(lane);
         fs::create_dir_all(&folder)?;
-        let mut staged = tempfile::NamedTempFile::new_in(self.layout.folder("tmp"))?;
+        let mut staged = self.layout.stage()?;
         io::Write::write_all(&mut staged, &serde_json::to_vec(note)?)?;
         staged.persist(folder.join(Digest::of(Algorithm::Sha256, subject.as_bytes()).hex()))?;
         Ok(())

@@ -22,7 +22,7 @@ impl Store {
     /// Frees enough for `charge` more bytes, or evicts nothing. The caller holds `self.room`.
     pub(super) fn make_room(&self, charge: u64, may_evict: bool) -> io::Result<()> {
         let full = |reason: String| Err(io::Error::new(io::ErrorKind::StorageFull, reason));
-        let disk = rustix::fs::statvfs(self.layout.folder("blobs"))?;
+        let disk = self.layout.mending(|| Ok(rustix::fs::statvfs(self.layout.folder("blobs"))?))?;
         let (free, total) = (disk.f_bavail.saturating_mul(disk.f_frsize), disk.f_blocks.saturating_mul(disk.f_frsize));
         let (charged, headroom) = (self.ledger.charged(), (total / 20).min(MAX_HEADROOM));
         let over_cap = charged.saturating_add(charge).saturating_sub(self.max_size);

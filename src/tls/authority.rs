@@ -13,7 +13,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
-    KeyUsagePurpose,
+    KeyUsagePurpose, PKCS_ECDSA_P256_SHA256,
 };
 use rustls::{
     pki_types::{CertificateDer, PrivateKeyDer},
@@ -76,7 +76,7 @@ impl Authority {
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         params.use_authority_key_identifier_extension = true;
-        let key = KeyPair::generate()?;
+        let key = KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?;
         let mut chain = vec![params.signed_by(&key, &self.issuer)?.der().clone()];
         // Clients already hold the root; sending it would only lengthen every handshake.
         chain.extend(self.chain.iter().filter(|ca| !is_self_issued(ca)).cloned());
@@ -124,7 +124,7 @@ pub fn upstream_names(config: &Config) -> Vec<ServerName> {
 
 /// Both files appear in one rename, so neither a crash nor a second process can leave half a CA.
 fn create(config: &Config, folder: &Path) -> Result<()> {
-    let (key, now) = (KeyPair::generate()?, SystemTime::now());
+    let (key, now) = (KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?, SystemTime::now());
     let mut params = CertificateParams::default();
     // Nodes may trust several mirrors, whose CAs must not share a subject.
     params.distinguished_name = common_name(&format!("pullthru CA {:08x}", fastrand::u32(..)));
