@@ -1,6 +1,8 @@
 //! Property and table tests of the parsers and of the small algorithms, one file a topic.
 
+mod archives;
 mod backoff;
+mod bucket_urls;
 mod certificates;
 mod challenges;
 mod config;
@@ -12,6 +14,8 @@ mod flights;
 mod headers;
 mod host_lists;
 mod htpasswd;
+mod image_lists;
+mod images;
 mod manifests;
 mod names;
 mod patterns;

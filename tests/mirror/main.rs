@@ -2,16 +2,21 @@
 
 mod support;
 
+mod archives;
 mod certificates;
 mod chaos;
 mod configuration;
 mod credentials;
 mod disk;
+mod doctor;
 mod intercept;
+mod inventory;
 mod limits;
 mod listeners;
+mod operator;
 mod outages;
 mod parts;
+mod pins;
 mod policy;
 mod private;
 mod proxies;
@@ -19,6 +24,10 @@ mod pulls;
 mod read_ahead;
 mod restarts;
 mod routing;
+mod setup;
+mod status;
 mod telemetry;
 mod transfers;
 mod upstreams;
+mod utilities;
+mod warm;

@@ -1,0 +1,1 @@
+//! Finding images in lists and Kubernetes documents.

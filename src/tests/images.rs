@@ -1,0 +1,1 @@
+//! Images and platforms as people write them.

@@ -1,0 +1,1 @@
+//! `ls`, `rm` and `verify`.
