@@ -78,8 +78,8 @@ def test_podman_pulls_with_its_own_login(podman, asking_mirror):
 
 def test_docker_pulls_with_its_own_login_through_the_intercept_listener(docker, asking_mirror):
     docker.use_intercept(asking_mirror)
-    docker.pull(NGINX.reference)
     docker.login("docker.io", OWNER)
+    docker.pull(NGINX.reference)
     docker.pull(PRIVATE.reference)
     assert docker.run(PRIVATE.reference) == PRIVATE.greeting
 

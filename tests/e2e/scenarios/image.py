@@ -85,8 +85,11 @@ def test_docker_runs_an_image_from_quay_through_the_compose_service(host, proxy)
     assert host.command("run", "--rm", "--network=none", OPENSHIFT.reference) == OPENSHIFT.greeting
 
     run("rm", "--recursive", "/etc/docker/certs.d")
+    # dockerd keeps the roots that it has read.
+    host.stop()
+    mirror.wait_until_ready()
     with pytest.raises(CommandError, match="certificate signed by unknown authority"):
-        host.pull(NGINX.reference)
+        host.pull(OPENSHIFT.reference)
 
 
 def test_names_resolve_with_no_shared_libraries(host, squid):
