@@ -75,7 +75,11 @@ impl Health {
     }
 
     pub fn is_readable(&self) -> bool {
-        !self.state.lock().failing[Activity::Reading as usize]
+        self.is_working(Activity::Reading)
+    }
+
+    pub fn is_working(&self, activity: Activity) -> bool {
+        !self.state.lock().failing[activity as usize]
     }
 
     /// Whether all is well (`None` before the first request), and the last error.

@@ -30,6 +30,20 @@ impl Key {
         Self::top("pins").join(hash(&format!("{repository} {reference}")))
     }
 
+    pub fn is_pin(&self) -> bool {
+        self.0.starts_with("pins/")
+    }
+
+    pub(super) fn is_home(&self) -> bool {
+        self.0.starts_with("names/")
+    }
+
+    /// For a key made by [`Self::within`]: the repository and the name.
+    pub(super) fn place(&self) -> Option<(Repository, &str)> {
+        let (repository, rest) = self.0.strip_prefix("repositories/")?.split_once("/_")?;
+        Some((repository.parse().ok()?, rest.split('/').next()?))
+    }
+
     pub(super) fn format() -> Self {
         Self::top("format")
     }

@@ -6,12 +6,14 @@ mod health;
 mod key;
 mod names;
 mod prune;
+mod upload;
 
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 pub use blobs::{Holder, SharedRecord};
 use bytes::Bytes;
+use futures_util::TryFutureExt;
 pub use health::{Activity, Error, Health};
 pub use key::Key;
 pub use names::{Dated, SharedPage, SharedPin};
@@ -26,11 +28,13 @@ use crate::{
     config::{BaseUrl, BucketUrl, Config},
     egress::{Dialer, Target},
     metrics::METRICS,
+    task::Flights,
 };
 
 const FORMAT: u64 = 1;
-/// For a small object that a client is waiting on, and for any other request.
+/// For a small object that a client is waiting on, for a first contact, and for any other request.
 const READ_PATIENCE: Duration = Duration::from_millis(1500);
+const CHECK_PATIENCE: Duration = Duration::from_secs(5);
 const PATIENCE: Duration = Duration::from_secs(60);
 const MAX_DOCUMENT: usize = 16 << 20;
 const UPDATE_ATTEMPTS: usize = 8;
@@ -40,6 +44,8 @@ pub struct Bucket {
     pub endpoint: Target,
     pub health: Health,
     s3: AmazonS3,
+    /// A whole cluster may ask for one new tag at once.
+    lookups: Flights<Key, Result<Option<Bytes>, Error>>,
 }
 
 impl Bucket {
@@ -71,19 +77,31 @@ impl Bucket {
             endpoint: Target::of(&endpoint.to_string().parse()?),
             health: Health::new(url),
             s3,
+            lookups: Flights::new(4096, READ_PATIENCE),
         }))
     }
 
     /// Whether the bucket answers, in a format that this release knows. Comes before any write.
     pub async fn check(&self) -> Result<(), Error> {
-        let found = tokio::time::timeout(READ_PATIENCE * 2, self.get(&Key::format(), 64))
-            .await
-            .map_err(|_| Error::slow())??;
-        let Some((text, _)) = found else {
-            return self.put(&Key::format(), format!("{FORMAT}\n").into(), PutMode::Overwrite).await;
-        };
+        if self.has_format(CHECK_PATIENCE).await? {
+            return Ok(());
+        }
+        self.put(&Key::format(), format!("{FORMAT}\n").into(), PutMode::Overwrite).await
+    }
+
+    /// Whether it also answers fast enough for a client to wait. Connecting and logging in do not count.
+    pub async fn check_for_clients(&self) -> Result<(), Error> {
+        let started = tokio::time::Instant::now();
+        self.check().await?;
+        if started.elapsed() < READ_PATIENCE { Ok(()) } else { self.has_format(READ_PATIENCE).await.map(drop) }
+    }
+
+    /// False where no mirror has written yet, and an error for a format that is not ours.
+    async fn has_format(&self, patience: Duration) -> Result<bool, Error> {
+        let found = tokio::time::timeout(patience, self.get(&Key::format(), 64)).await.map_err(|_| Error::slow())??;
+        let Some((text, _)) = found else { return Ok(false) };
         match String::from_utf8_lossy(&text).trim().parse::<u64>() {
-            Ok(FORMAT) => Ok(()),
+            Ok(FORMAT) => Ok(true),
             Ok(newer) if newer > FORMAT => Err(Error::other(format!(
                 "it has format {newer}, and this release reads up to {FORMAT}; upgrade pullthru"
             ))),
@@ -113,10 +131,28 @@ impl Bucket {
         result.inspect_err(|error| self.health.failed(Activity::Reading, error)).ok()?
     }
 
+    /// A small object, read once for all the clients that are waiting on it.
+    async fn look_up(&self, key: &Key, limit: usize) -> Option<Bytes> {
+        let start = || self.get(key, limit).map_ok(|found| found.map(|(bytes, _)| bytes));
+        self.quickly(async {
+            let Some(flight) = self.lookups.join(key.clone(), start) else { return Ok(None) };
+            flight.answer().await.unwrap_or(Ok(None))
+        })
+        .await
+    }
+
+    async fn look_up_document<T: DeserializeOwned>(&self, key: &Key) -> Option<T> {
+        self.parse(key, &self.look_up(key, MAX_DOCUMENT).await?)
+    }
+
+    fn parse<T: DeserializeOwned>(&self, key: &Key, bytes: &[u8]) -> Option<T> {
+        serde_json::from_slice(bytes).inspect_err(|_| self.health.damaged(key)).ok()
+    }
+
     /// A damaged document counts as none, so that the next write repairs it.
     async fn document<T: DeserializeOwned>(&self, key: &Key) -> Result<(Option<T>, PutMode), Error> {
         let Some((bytes, version)) = self.get(key, MAX_DOCUMENT).await? else { return Ok((None, PutMode::Create)) };
-        let parsed = serde_json::from_slice(&bytes).inspect_err(|_| self.health.damaged(key)).ok();
+        let parsed = self.parse(key, &bytes);
         Ok((parsed, if version.e_tag.is_some() { PutMode::Update(version) } else { PutMode::Overwrite }))
     }
 
@@ -137,9 +173,14 @@ impl Bucket {
         Err(Error::Conflict)
     }
 
-    async fn get(&self, key: &Key, limit: usize) -> Result<Option<(Bytes, UpdateVersion)>, Error> {
-        let read = async {
-            let object = match self.s3.get(&self.path(key)).await {
+    fn get(
+        &self,
+        key: &Key,
+        limit: usize,
+    ) -> impl Future<Output = Result<Option<(Bytes, UpdateVersion)>, Error>> + use<> {
+        let (s3, path) = (self.s3.clone(), self.path(key));
+        let read = async move {
+            let object = match s3.get(&path).await {
                 Err(object_store::Error::NotFound { .. }) => return Ok(None),
                 found => found?,
             };
@@ -149,7 +190,7 @@ impl Bucket {
             METRICS.bucket_bytes.with_label_values(&["read"]).inc_by(bytes.len() as u64);
             Ok(Some((bytes, version)))
         };
-        tokio::time::timeout(PATIENCE, read).await.map_err(|_| Error::slow())?
+        async { tokio::time::timeout(PATIENCE, read).await.map_err(|_| Error::slow())? }
     }
 
     async fn put(&self, key: &Key, bytes: Bytes, mode: PutMode) -> Result<(), Error> {

@@ -47,7 +47,7 @@ impl<T> Dated<T> {
 impl Bucket {
     /// For a waiting client.
     pub async fn name<T: DeserializeOwned>(&self, key: &Key) -> Option<Dated<T>> {
-        self.quickly(self.read_name(key)).await
+        self.look_up_document(key).await.filter(Dated::is_plausible)
     }
 
     pub async fn read_name<T: DeserializeOwned>(&self, key: &Key) -> Result<Option<Dated<T>>, Error> {
@@ -55,8 +55,12 @@ impl Bucket {
     }
 
     pub async fn set_name(&self, key: &Key, new: &Dated<Value>) -> Result<(), Error> {
-        let is_newer = |present: Dated<Value>| present.seen >= new.seen && present.is_plausible();
-        self.update(key, |present| (!present.is_some_and(is_newer)).then(|| new.clone())).await
+        let prevails = |present: Dated<Value>| {
+            // A searched name stays with the first registry that it was found in.
+            let is_settled = key.is_home() && present.value.is_some() && new.value.is_some();
+            is_settled || present.seen >= new.seen && present.is_plausible()
+        };
+        self.update(key, |present| (!present.is_some_and(prevails)).then(|| new.clone())).await
     }
 
     /// Each pin's key, and a mark that changes when it does.

@@ -5,11 +5,22 @@ use std::{
     time::SystemTime,
 };
 
-use super::{Bucket, Dated, Error, Key, SharedPin, SharedRecord};
+use futures_util::{StreamExt, TryStreamExt, stream};
+
+use super::{Bucket, CHECK_PATIENCE, Dated, Error, Key, SharedPin, SharedRecord};
 use crate::{
-    oci::{Digest, Manifest, Reference, Repository},
+    oci::{Digest, MAX_MANIFEST_SIZE, Manifest, Reference, Repository},
     store::{Pin, now_millis},
 };
+
+const READS_AT_ONCE: usize = 16;
+
+/// What a manifest points to.
+#[derive(Default)]
+struct Links {
+    blobs: Vec<Digest>,
+    children: Vec<Digest>,
+}
 
 #[derive(Default)]
 pub struct Trimmed {
@@ -46,28 +57,35 @@ impl Bucket {
             self.set_name(key, &Dated { seen: now_millis(), value: None }).await?;
         }
 
-        let manifests = self.manifests(repository).await?;
-        let content = reachable(&manifests, [&top]);
+        let marks = self.manifest_marks().await?;
+        let links = self.links(marks.iter().map(|(_, digest)| digest.clone()).collect()).await?;
+        let (own, foreign): (Vec<_>, Vec<_>) = marks.iter().partition(|(holder, _)| holder == repository);
+        let own: HashSet<_> = own.into_iter().map(|(_, digest)| digest).collect();
+        let content = reachable(&links, [&top]);
         // A manifest that the image does not reach is another image's, or was pulled by its digest.
-        let others = manifests.keys().filter(|digest| !content.contains(digest)).chain(tags.values());
-        let mut kept = reachable(&manifests, others);
+        let mut kept = reachable(&links, own.difference(&content).copied().chain(tags.values()));
+        // An engine asks for a layer once, so its record does not name every repository that needs it.
+        kept.extend(foreign.iter().filter_map(|(_, digest)| links.get(digest)).flat_map(|links| &links.blobs));
         let pins = self.pins().await?;
         kept.extend(pins.iter().flat_map(|pin| pin.content.keys()));
         for digest in content.difference(&kept) {
             self.release(digest, repository).await?;
-            if manifests.contains_key(digest) {
+            if own.contains(digest) {
                 self.delete(&Key::manifest_mark(repository, digest)).await?;
             }
         }
-        Ok(!doomed.is_empty() || manifests.contains_key(&top))
+        Ok(!doomed.is_empty() || own.contains(&top))
     }
 
-    /// Removes what no replica has vouched for since `cutoff`, except pinned images.
+    /// Removes what no replica has vouched for since `cutoff`, unless a pinned or recent image needs it.
     pub async fn trim(&self, cutoff: SystemTime, dry_run: bool) -> Result<Trimmed, Error> {
-        let pins = self.pins().await?;
-        let mut kept: HashSet<Digest> = pins.iter().flat_map(|pin| pin.content.keys().cloned()).collect();
-        let pinned_tags: HashSet<_> =
-            pins.iter().filter_map(|pin| pin.tag().map(|tag| Key::tag(&pin.repository, tag))).collect();
+        if !self.has_format(CHECK_PATIENCE).await? {
+            return Err(Error::other("no mirror has written there; check storage.s3"));
+        }
+        let mut kept = self.needed_since(cutoff).await?;
+        let mut marks = self.manifest_marks().await?;
+        marks.retain(|(_, digest)| kept.contains(digest));
+        let in_use: HashSet<_> = marks.into_iter().map(|(repository, _)| repository).collect();
         let mut trimmed = Trimmed::default();
         // Records first, so that none is left pointing at a blob that is gone.
         for folder in ["records", "blobs", "repositories", "probes"] {
@@ -75,10 +93,15 @@ impl Bucket {
             while let Some((key, object)) = objects.next().await? {
                 if SystemTime::from(object.last_modified) >= cutoff {
                     kept.extend(key.digest().filter(|_| folder == "records"));
-                } else if !(key.digest().is_some_and(|digest| kept.contains(&digest))
-                    || pinned_tags.contains(&key)
-                    || key.0.ends_with("/_visibility"))
-                {
+                    continue;
+                }
+                let is_needed = match key.place() {
+                    Some((_, "visibility")) => true,
+                    Some((repository, "lists")) => in_use.contains(&repository),
+                    Some((_, "tags")) => self.tagged(&key).await?.is_some_and(|digest| kept.contains(&digest)),
+                    _ => key.digest().is_some_and(|digest| kept.contains(&digest)),
+                };
+                if !is_needed {
                     if !dry_run {
                         self.delete(&key).await?;
                     }
@@ -90,29 +113,54 @@ impl Bucket {
         Ok(trimmed)
     }
 
+    /// What is pinned or recent, and the layers of such manifests: a node that has a layer never asks for it.
+    async fn needed_since(&self, cutoff: SystemTime) -> Result<HashSet<Digest>, Error> {
+        let mut needed: HashSet<_> = self.pins().await?.into_iter().flat_map(|pin| pin.content.into_keys()).collect();
+        let mut records = self.listing(&Key::top("records"));
+        while let Some((key, object)) = records.next().await? {
+            needed.extend(key.digest().filter(|_| SystemTime::from(object.last_modified) >= cutoff));
+        }
+        let manifests = self.manifest_marks().await?.into_iter().map(|(_, digest)| digest);
+        let links = self.links(manifests.filter(|digest| needed.contains(digest)).collect()).await?;
+        needed.extend(links.into_values().flat_map(|links| links.blobs));
+        Ok(needed)
+    }
+
+    async fn tagged(&self, tag: &Key) -> Result<Option<Digest>, Error> {
+        Ok(self.read_name(tag).await?.and_then(|tag| tag.value))
+    }
+
     async fn tags(&self, repository: &Repository) -> Result<HashMap<Key, Digest>, Error> {
         let (mut tags, mut objects) = (HashMap::new(), self.listing(&Key::within(repository, "tags")));
         while let Some((key, _)) = objects.next().await? {
-            tags.extend(self.read_name(&key).await?.and_then(|tag| tag.value).map(|digest| (key, digest)));
+            tags.extend(self.tagged(&key).await?.map(|digest| (key, digest)));
         }
         Ok(tags)
     }
 
-    /// Each with the digests that it lists.
-    async fn manifests(&self, repository: &Repository) -> Result<HashMap<Digest, Vec<Digest>>, Error> {
-        let (mut manifests, mut objects) = (HashMap::new(), self.listing(&Key::within(repository, "manifests")));
+    /// Which repository holds which manifest.
+    async fn manifest_marks(&self) -> Result<Vec<(Repository, Digest)>, Error> {
+        let (mut marks, mut objects) = (Vec::new(), self.listing(&Key::top("repositories")));
         while let Some((key, _)) = objects.next().await? {
-            if let Some(digest) = key.digest()
-                && let Some(record) = self.read_record(&digest).await?
-                && let Some(Manifest { config, layers, children, .. }) = self.read_manifest(&digest, &record).await?
-            {
-                manifests.insert(
-                    digest,
-                    config.into_iter().chain(layers).chain(children).map(|listed| listed.digest).collect(),
-                );
+            if let Some((repository, "manifests")) = key.place() {
+                marks.extend(key.digest().map(|digest| (repository, digest)));
             }
         }
-        Ok(manifests)
+        Ok(marks)
+    }
+
+    async fn links(&self, manifests: HashSet<Digest>) -> Result<HashMap<Digest, Links>, Error> {
+        let read = |digest: Digest| async move {
+            let found = self.get(&Key::blob(&digest), MAX_MANIFEST_SIZE).await?;
+            let sound = found.filter(|(bytes, _)| Digest::of(digest.algorithm(), bytes) == digest);
+            let manifest = sound.and_then(|(bytes, _)| Manifest::parse(digest.clone(), None, bytes));
+            let links = manifest.map(|manifest| Links {
+                blobs: manifest.blobs().map(|blob| blob.digest.clone()).collect(),
+                children: manifest.children.into_iter().map(|child| child.digest).collect(),
+            });
+            Ok((digest, links.unwrap_or_default()))
+        };
+        stream::iter(manifests).map(read).buffer_unordered(READS_AT_ONCE).try_collect().await
     }
 
     /// Takes a repository off a blob's record, and deletes the blob if that was its last holder.
@@ -131,14 +179,11 @@ impl Bucket {
     }
 }
 
-fn reachable<'a>(
-    manifests: &'a HashMap<Digest, Vec<Digest>>,
-    from: impl IntoIterator<Item = &'a Digest>,
-) -> HashSet<&'a Digest> {
+fn reachable<'a>(links: &'a HashMap<Digest, Links>, from: impl IntoIterator<Item = &'a Digest>) -> HashSet<&'a Digest> {
     let (mut found, mut waiting) = (HashSet::new(), Vec::from_iter(from));
     while let Some(digest) = waiting.pop() {
         if found.insert(digest) {
-            waiting.extend(manifests.get(digest).into_iter().flatten());
+            waiting.extend(links.get(digest).into_iter().flat_map(|links| links.blobs.iter().chain(&links.children)));
         }
     }
     found

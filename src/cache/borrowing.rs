@@ -10,6 +10,8 @@ use crate::{
     upstream::{Listing, Page},
 };
 
+const HOLDERS_CHECKED: usize = 4;
+
 impl Cache {
     /// Takes over the bucket's verdict on a repository if it is newer than ours.
     pub(super) async fn borrow_visibility(&self, repository: &Repository) -> Option<Visibility> {
@@ -58,9 +60,20 @@ impl Cache {
         let Some(bucket) = self.bucket() else { return Ok(None) };
         let Some(record) = bucket.record(digest).await else { return Ok(None) };
         if !opens(pass, &record) {
-            self.establish(pass, digest, record.holders.iter().any(|holder| !holder.private)).await?;
+            self.establish(pass, digest, self.is_public_in_bucket(&record).await).await?;
         }
         Ok(Some(record))
+    }
+
+    /// A record's word is not enough: its holder may have turned private since it was written.
+    async fn is_public_in_bucket(&self, record: &SharedRecord) -> bool {
+        for holder in record.holders.iter().rev().filter(|holder| !holder.private).take(HOLDERS_CHECKED) {
+            self.borrow_visibility(&holder.repository).await;
+            if self.is_public(&holder.repository).await {
+                return true;
+            }
+        }
+        false
     }
 
     /// Whether the bucket says that the pass's repository holds a blob.

@@ -196,7 +196,7 @@ fn is_runnable(child: &Descriptor) -> bool {
     child.platform.as_ref().is_none_or(Platform::is_real)
 }
 
-fn is_in_scope(child: &Descriptor, scope: &Scope) -> bool {
+pub(super) fn is_in_scope(child: &Descriptor, scope: &Scope) -> bool {
     match &child.platform {
         Some(platform) if !scope.platforms.is_empty() => {
             scope.platforms.iter().any(|wanted| wanted.covers(platform)) || scope.referrers && !platform.is_real()

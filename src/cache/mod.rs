@@ -15,6 +15,7 @@ pub(crate) mod pins;
 pub(crate) mod plan;
 mod read_ahead;
 mod reader;
+mod refresh;
 mod relay;
 mod search;
 mod sharing;

@@ -9,12 +9,15 @@ use std::{
 use parking_lot::Mutex;
 use tracing::{info, warn};
 
-use super::{Cache, Error, Image, Pass, gather::Tally};
+use super::{
+    Cache, Error, Image, Pass,
+    gather::{Tally, is_in_scope},
+};
 use crate::{
     bucket::{Key, SharedPin},
     metrics::METRICS,
     oci::{Digest, Manifest, Reference, Repository, Tag},
-    store::{Lease, Pin, Store, charge, now_millis},
+    store::{Lease, Pin, Scope, Store, charge, now_millis},
     task::Flights,
     text,
 };
@@ -83,20 +86,48 @@ impl Cache {
         Err(Error::Unfit(format!("together with the pinned images it takes {needed}, and cache.max_size is {cap}")))
     }
 
-    /// Replaces any earlier pin of the same name, whose content is released only then.
-    pub async fn pin(&self, pin: Pin) -> Result<(), Error> {
-        let _turn = self.pins.changing.lock().await;
-        self.store_pin(pin).await
+    /// Replaces any earlier pin of the same name, whose content is released only then. A pin only ever widens.
+    pub async fn pin(self: &Arc<Self>, mut pin: Pin) -> Result<(), Error> {
+        self.change_pins(|cache| async move {
+            if let Some(earlier) = cache.pins.get(&pin.repository, &pin.reference) {
+                let scope = earlier.scope.union(&pin.scope);
+                if earlier.digest == pin.digest || scope != pin.scope.union(&pin.scope) {
+                    pin.content.extend(earlier.content.clone());
+                }
+                pin.scope = scope;
+            }
+            cache.store_pin(pin).await
+        })
+        .await
     }
 
     /// Returns whether it was pinned.
-    pub async fn unpin(&self, repository: &Repository, reference: &Reference) -> Result<bool, Error> {
-        let _turn = self.pins.changing.lock().await;
-        let was_pinned = self.release_pin(repository, reference).await?;
-        if was_pinned {
-            self.share_pin(repository, reference, None).await;
-        }
-        Ok(was_pinned)
+    pub async fn unpin(self: &Arc<Self>, repository: &Repository, reference: &Reference) -> Result<bool, Error> {
+        let (repository, reference) = (repository.clone(), reference.clone());
+        self.change_pins(|cache| async move {
+            let was_pinned = cache.release_pin(&repository, &reference).await?;
+            if was_pinned {
+                cache.share_pin(&repository, &reference, None).await;
+            }
+            Ok(was_pinned)
+        })
+        .await
+    }
+
+    /// In a task of its own, so that an interrupted command cannot leave disk, memory and bucket at odds.
+    async fn change_pins<T: Send + 'static, F>(
+        self: &Arc<Self>,
+        change: impl FnOnce(Arc<Self>) -> F,
+    ) -> Result<T, Error>
+    where
+        F: Future<Output = Result<T, Error>> + Send + 'static,
+    {
+        let (cache, change) = (self.clone(), change(self.clone()));
+        let task = self.tasks.spawn(async move {
+            let _turn = cache.pins.changing.lock().await;
+            change.await
+        });
+        task.await.unwrap_or(Err(Error::INTERRUPTED))
     }
 
     pub(super) async fn share_pin(&self, repository: &Repository, reference: &Reference, pin: Option<&Pin>) {
@@ -106,15 +137,17 @@ impl Cache {
     }
 
     /// Follows another replica's pin or unpin, if that is newer than ours. The content comes when it is pulled.
-    pub(super) async fn adopt_pin(&self, SharedPin { repository, reference, pin }: SharedPin, seen: u64) {
-        let _turn = self.pins.changing.lock().await;
-        let adopted = match (self.pins.get(&repository, &reference), pin) {
-            (Some(ours), _) if ours.seen >= seen => Ok(()),
-            (_, Some(pin)) => self.keep_pin(pin).await,
-            (_, None) => self.release_pin(&repository, &reference).await.map(drop),
-        };
-        if let Err(error) = adopted {
-            warn!("cannot follow the bucket's pin of {}: {error}", Image::new(&repository, reference));
+    pub(super) async fn adopt_pin(self: &Arc<Self>, SharedPin { repository, reference, pin }: SharedPin, seen: u64) {
+        let image = Image::new(&repository, reference.clone());
+        let adopt = self.change_pins(|cache| async move {
+            match (cache.pins.get(&repository, &reference), pin) {
+                (Some(ours), _) if ours.seen >= seen => Ok(()),
+                (_, Some(pin)) => cache.keep_pin(pin).await,
+                (_, None) => cache.release_pin(&repository, &reference).await.map(drop),
+            }
+        });
+        if let Err(error) = adopt.await {
+            warn!("cannot follow the bucket's pin of {image}: {error}");
         }
     }
 
@@ -131,6 +164,36 @@ impl Cache {
     pub(super) async fn pinned_manifest(&self, pass: &Pass, tag: &Tag) -> Option<Arc<Manifest>> {
         let pin = self.pins.get(pass.repository(), &Reference::Tag(tag.clone()))?;
         self.cached_manifest(pass, &pin.digest).await
+    }
+
+    /// An outage is better met with the pinned image than with a newer one that is not whole yet.
+    pub(super) async fn whole_or_pinned(
+        self: &Arc<Self>,
+        pass: &Pass,
+        tag: &Tag,
+        newest: Arc<Manifest>,
+    ) -> Arc<Manifest> {
+        let reference = Reference::Tag(tag.clone());
+        let Some(pin) = self.pins.get(pass.repository(), &reference).filter(|pin| pin.digest != newest.digest) else {
+            return newest;
+        };
+        if self.is_whole(pass, &newest, &pin.scope).await {
+            self.follow(pass.repository(), &reference, &newest.digest);
+            return newest;
+        }
+        self.cached_manifest(pass, &pin.digest).await.unwrap_or(newest)
+    }
+
+    /// An index within an index counts as not whole.
+    async fn is_whole(&self, pass: &Pass, top: &Manifest, scope: &Scope) -> bool {
+        let has_blobs = |manifest: &Manifest| manifest.blobs().all(|blob| self.store.contains(&blob.digest));
+        for child in top.children.iter().filter(|child| is_in_scope(child, scope)) {
+            let child = self.cached_manifest(pass, &child.digest).await;
+            if !child.is_some_and(|child| child.children.is_empty() && has_blobs(&child)) {
+                return false;
+            }
+        }
+        has_blobs(top)
     }
 
     /// Moves a tag's pin to `current` in the background, or fetches what the pin has lost.

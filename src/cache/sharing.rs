@@ -4,17 +4,17 @@ use std::{
     collections::HashMap,
     path::PathBuf,
     sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
+        Arc, OnceLock,
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     },
     time::Duration,
 };
 
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
 use tokio::{
     sync::{Mutex, Notify},
-    time::{Instant, sleep, timeout},
+    time::{sleep, timeout},
 };
 
 use super::Cache;
@@ -22,21 +22,22 @@ use crate::{
     bucket::{Activity, Bucket, Dated, Error, Holder, Key, SharedPin},
     metrics::METRICS,
     oci::Digest,
-    store::{Lane, now_millis},
+    store::Lane,
 };
 
 const NOTES_AT_ONCE: usize = 3;
-/// Beyond this, a long outage of the bucket leaves the rest to the daily refresh.
+/// Beyond this, a long outage of the bucket leaves the rest to a full refresh.
 const MAX_NOTES: usize = 100_000;
 const RETRY_EVERY: Duration = Duration::from_secs(2);
 const SYNC_EVERY: Duration = Duration::from_secs(5);
 /// Lets a burst of notes about one subject become one request.
 const GATHER: Duration = Duration::from_millis(50);
-const REFRESH_EVERY: u64 = 24 * 60 * 60 * 1000;
+const PINS_PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct Sharing {
     pub bucket: Bucket,
     lanes: [LaneState; 2],
+    pub(super) has_overflowed: AtomicBool,
     /// The bucket's pins as last read.
     pin_versions: Mutex<HashMap<Key, String>>,
 }
@@ -56,7 +57,14 @@ enum Note {
 
 impl Sharing {
     pub fn new(bucket: Bucket) -> Self {
-        Self { bucket, lanes: Default::default(), pin_versions: Mutex::default() }
+        Self { bucket, lanes: Default::default(), has_overflowed: false.into(), pin_versions: Mutex::default() }
+    }
+
+    /// Waits until the outbox is at most half full.
+    pub(super) async fn await_room(&self) {
+        while self.lanes.iter().any(|lane| lane.waiting.load(Relaxed) > MAX_NOTES / 2) {
+            sleep(RETRY_EVERY).await;
+        }
     }
 
     fn report_waiting(&self) {
@@ -92,10 +100,19 @@ impl Cache {
     }
 
     pub(super) fn start_sharing(self: &Arc<Self>) {
-        for lane in [Lane::Names, Lane::Blobs].into_iter().filter(|_| self.sharing.is_some()) {
-            let cache = self.clone();
-            tokio::spawn(async move { cache.stopping.run_until_cancelled(cache.keep_sharing(lane)).await });
-        }
+        let cache = self.clone();
+        tokio::spawn(async move {
+            let sharing = cache.sharing.as_ref()?;
+            let chores = async {
+                tokio::join!(
+                    cache.keep_watching(&sharing.bucket),
+                    cache.keep_sending(sharing, Lane::Names),
+                    cache.keep_sending(sharing, Lane::Blobs),
+                    cache.keep_refreshing(sharing),
+                )
+            };
+            cache.stopping.run_until_cancelled(Box::pin(chores)).await
+        });
     }
 
     /// Sends all that is waiting now.
@@ -103,58 +120,71 @@ impl Cache {
         let Some(sharing) = &self.sharing else { return Ok(()) };
         sharing.bucket.check().await?;
         self.send_all(sharing, Lane::Names).await?;
-        self.send_all(sharing, Lane::Blobs).await
+        self.send_all(sharing, Lane::Blobs).await.map(drop)
     }
 
     /// Takes over the pins that other replicas have set or removed.
-    pub async fn sync_pins(&self) -> Result<(), Error> {
+    pub async fn sync_pins(self: &Arc<Self>) -> Result<(), Error> {
         let Some(Sharing { bucket, pin_versions, .. }) = &self.sharing else { return Ok(()) };
         let mut known = pin_versions.lock().await;
         let listed: HashMap<_, _> = bucket.pin_versions().await?.into_iter().collect();
-        for (key, _) in listed.iter().filter(|(key, version)| known.get(key) != Some(version)) {
-            if let Some(Dated { seen, value: Some(shared) }) = bucket.read_name::<SharedPin>(key).await? {
+        known.retain(|key, version| listed.get(key) == Some(version));
+        for (key, version) in listed {
+            if known.contains_key(&key) {
+                continue;
+            }
+            if let Some(Dated { seen, value: Some(shared) }) = bucket.read_name::<SharedPin>(&key).await? {
                 self.adopt_pin(shared, seen).await;
             }
+            known.insert(key, version);
         }
-        *known = listed;
         Ok(())
     }
 
     async fn post(&self, lane: Lane, subject: String, note: Note) {
         let Some(sharing) = &self.sharing else { return };
         let state = &sharing.lanes[lane as usize];
-        if state.waiting.fetch_add(1, Relaxed) < MAX_NOTES {
-            self.try_on_disk("note something for the bucket", move |store| store.post(lane, &subject, &note)).await;
+        let (seen, refresh_repeats_it) = match &note {
+            Note::Name(key, dated) => (dated.seen, dated.value.is_some() && !key.is_pin()),
+            Note::Blob(_) => (0, true),
+        };
+        if state.waiting.fetch_add(1, Relaxed) >= MAX_NOTES && refresh_repeats_it {
+            sharing.has_overflowed.store(true, Relaxed);
+        } else {
+            self.try_on_disk("note something for the bucket", move |store| store.post(lane, &subject, seen, &note))
+                .await;
         }
         sharing.report_waiting();
         state.posted.notify_one();
     }
 
-    async fn keep_sharing(&self, lane: Lane) -> Option<()> {
-        let sharing = self.sharing.as_ref()?;
-        let (health, mut synced) = (&sharing.bucket.health, None::<Instant>);
+    /// Notices when the bucket fails or recovers, and follows its pins.
+    async fn keep_watching(self: &Arc<Self>, bucket: &Bucket) {
         loop {
-            let is_due = synced.is_none_or(|at| at.elapsed() >= SYNC_EVERY);
-            if is_due || !health.is_readable() {
-                health.note(Activity::Reading, &sharing.bucket.check().await);
+            let mut result = bucket.check_for_clients().await;
+            if result.is_ok() {
+                result = timeout(PINS_PATIENCE, self.sync_pins()).await.unwrap_or(Ok(()));
             }
-            let mut result = Ok(());
-            if health.is_readable() {
-                result = self.send_all(sharing, lane).await;
-                if is_due && lane == Lane::Names {
-                    result = result.and(self.sync_pins().await);
-                    self.refresh_bucket(&sharing.bucket).await;
+            bucket.health.note(Activity::Reading, &result);
+            sleep(if result.is_ok() { SYNC_EVERY } else { RETRY_EVERY }).await;
+        }
+    }
+
+    async fn keep_sending(&self, sharing: &Sharing, lane: Lane) {
+        let activity = if lane == Lane::Names { Activity::SharingNames } else { Activity::SharingBlobs };
+        loop {
+            match self.send_all(sharing, lane).await {
+                Ok(was_needed) => {
+                    if was_needed || !sharing.bucket.health.is_working(activity) {
+                        sharing.bucket.health.note(activity, &Ok(()));
+                    }
+                    drop(timeout(RETRY_EVERY, sharing.lanes[lane as usize].posted.notified()).await);
+                    sleep(GATHER).await;
                 }
-                health.note(if lane == Lane::Names { Activity::SharingNames } else { Activity::SharingBlobs }, &result);
-                synced = if is_due { Some(Instant::now()) } else { synced };
-            } else {
-                drop(self.waiting_notes(sharing, lane).await);
-            }
-            if result.is_ok() && health.is_readable() {
-                drop(timeout(RETRY_EVERY, sharing.lanes[lane as usize].posted.notified()).await);
-                sleep(GATHER).await;
-            } else {
-                sleep(RETRY_EVERY).await;
+                Err(error) => {
+                    sharing.bucket.health.note(activity, &Err(error));
+                    sleep(RETRY_EVERY).await;
+                }
             }
         }
     }
@@ -166,17 +196,28 @@ impl Cache {
         Ok(notes)
     }
 
-    async fn send_all(&self, sharing: &Sharing, lane: Lane) -> Result<(), Error> {
+    /// Returns whether anything was waiting.
+    async fn send_all(&self, sharing: &Sharing, lane: Lane) -> Result<bool, Error> {
         let _turn = sharing.lanes[lane as usize].sending.lock().await;
         let mut notes = self.waiting_notes(sharing, lane).await?;
         if notes.is_empty() {
-            return Ok(());
+            return Ok(false);
         }
+        sharing.bucket.check().await?;
         // So that one note which always fails does not always come before the same others.
         fastrand::shuffle(&mut notes);
-        let send = |path| self.send(&sharing.bucket, path);
-        let sent = stream::iter(notes).map(Ok).try_for_each_concurrent(NOTES_AT_ONCE, send).await;
-        sent.and(self.waiting_notes(sharing, lane).await.map(drop))
+        // After a failure nothing new is started, but an upload that is running may finish.
+        let failure = &OnceLock::new();
+        let send = |path| async move {
+            if failure.get().is_none()
+                && let Err(error) = self.send(&sharing.bucket, path).await
+            {
+                failure.get_or_init(|| error);
+            }
+        };
+        stream::iter(notes).map(send).buffer_unordered(NOTES_AT_ONCE).collect::<()>().await;
+        self.waiting_notes(sharing, lane).await?;
+        failure.get().cloned().map_or(Ok(true), Err)
     }
 
     async fn send(&self, bucket: &Bucket, path: PathBuf) -> Result<(), Error> {
@@ -201,34 +242,5 @@ impl Cache {
             return Ok(());
         }
         bucket.share(digest, stored.file, stored.record.size, stored.record.media_type.as_deref(), &holders).await
-    }
-
-    /// Once a day, vouches for what has been used since, or `trim` would take it for unused: hits never
-    /// touch the bucket. A bucket that is new to this directory is told of everything.
-    async fn refresh_bucket(&self, bucket: &Bucket) -> Option<()> {
-        let (name, now) = (bucket.url.to_string(), now_millis());
-        let asked = name.clone();
-        let since = self.try_on_disk("read the outbox", move |store| store.refreshed(&asked)).await?.unwrap_or(0);
-        if now.abs_diff(since) < REFRESH_EVERY {
-            return None;
-        }
-        for (digest, _) in self.store.entries().into_iter().filter(|(_, entry)| entry.used / 1000 >= since) {
-            self.share_blob(&digest).await;
-        }
-        for repository in self.try_on_disk("list the repositories", |store| store.repositories()).await? {
-            if let Some(visibility) = self.visibility(&repository).await {
-                self.share_name(Key::visibility(&repository), visibility.seen, Some(visibility)).await;
-            }
-            let listed = repository.clone();
-            for (tag, record) in self.try_on_disk("list the tags", move |store| store.tags(&listed)).await? {
-                if self.store.entry(&record.digest).is_some_and(|entry| entry.used / 1000 >= since) {
-                    self.share_name(Key::tag(&repository, &tag), record.seen, Some(record.digest)).await;
-                }
-            }
-        }
-        for pin in self.pins.all() {
-            self.share_pin(&pin.repository, &pin.reference, Some(&pin)).await;
-        }
-        self.try_on_disk("write to the outbox", move |store| store.set_refreshed(&name, now)).await
     }
 }

@@ -43,16 +43,19 @@ impl Tags {
 impl Cache {
     pub async fn tagged(self: &Arc<Self>, pass: &Pass, tag: &Tag) -> Result<(Arc<Manifest>, Outcome), Error> {
         let mut cached = self.cached_tag(pass, tag).await;
-        if !cached.as_ref().is_some_and(|(known, _)| self.is_fresh(known) || known.is_resting()) {
-            let seen = cached.as_ref().map(|(known, _)| known.record.seen);
-            if Box::pin(self.borrow_tag(pass, tag, seen)).await.is_some() {
-                cached = Box::pin(self.cached_tag(pass, tag)).await;
-            }
+        if cached.is_none() && Box::pin(self.borrow_tag(pass, tag, None)).await.is_some() {
+            cached = Box::pin(self.cached_tag(pass, tag)).await;
         }
         match cached {
-            Some((known, manifest)) if self.is_fresh(&known) => Ok((manifest, Outcome::Hit)),
+            Some((known, manifest)) if self.is_fresh(&known) => {
+                let is_cut_off = self.config.cache.offline || pass.remote.upstream.health.is_failing();
+                Ok((
+                    if is_cut_off { Box::pin(self.whole_or_pinned(pass, tag, manifest)).await } else { manifest },
+                    Outcome::Hit,
+                ))
+            }
             Some((known, manifest)) if known.is_resting() => {
-                Ok((Box::pin(self.pinned_manifest(pass, tag)).await.unwrap_or(manifest), Outcome::Stale))
+                Ok((Box::pin(self.whole_or_pinned(pass, tag, manifest)).await, Outcome::Stale))
             }
             cached => Box::pin(self.revalidated(pass, tag, cached.map(|(_, manifest)| manifest))).await,
         }
@@ -77,21 +80,25 @@ impl Cache {
         let (owned, is_cached) = (tag.clone(), cached.is_some());
         let flight =
             self.look_up(pass, Reference::Tag(tag.clone()), |cache, pass| cache.refresh_tag(pass, owned, is_cached));
-        // An outage is better met with the pinned image than with a newer one that is not whole yet.
+        // A pin that another replica set, or whose tag was evicted, is something to fall back on too.
         let pinned = self.pinned_manifest(pass, tag).await;
         let is_pinned = pinned.is_some();
-        let cached = pinned.or(cached);
-        match (answer_in_time(pass, flight, cached.is_some()).await, cached) {
+        match (answer_in_time(pass, flight, is_cached || is_pinned).await, cached.or(pinned)) {
             (Ok(fresh), Some(cached)) if fresh.digest == cached.digest => Ok((fresh, Outcome::Revalidated)),
             (Ok(fresh), _) => Ok((fresh, Outcome::Miss)),
             (Err(error), Some(cached)) if error.is_outage() || is_pinned && error.is_absence() => {
-                Ok((cached, Outcome::Stale))
+                // The bucket may have known of a newer one.
+                let newest = self.cached_tag(pass, tag).await.map_or(cached, |(_, manifest)| manifest);
+                Ok((self.whole_or_pinned(pass, tag, newest).await, Outcome::Stale))
             }
             (Err(error), _) => Err(error),
         }
     }
 
     async fn refresh_tag(self: Arc<Self>, pass: Pass, tag: Tag, is_cached: bool) -> Lookup {
+        if is_cached && let Some(manifest) = self.revalidated_by_another_replica(&pass, &tag).await {
+            return Ok(manifest);
+        }
         let (repository, reference, seen) = (pass.repository(), Reference::Tag(tag.clone()), now_millis());
         let lookup = self.ask_for_tag(&pass, &tag, is_cached).await;
         match &lookup {
@@ -119,6 +126,12 @@ impl Cache {
             }
         }
         lookup
+    }
+
+    async fn revalidated_by_another_replica(&self, pass: &Pass, tag: &Tag) -> Option<Arc<Manifest>> {
+        let ours = self.known_tag(pass.repository(), tag).await?;
+        self.borrow_tag(pass, tag, Some(ours.record.seen)).await?;
+        self.cached_tag(pass, tag).await.filter(|(known, _)| self.is_fresh(known)).map(|(_, manifest)| manifest)
     }
 
     /// A tag that is cached has probably not moved, and a `HEAD` finds that out without spending quota.

@@ -1,4 +1,4 @@
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
 use clap::Args;
@@ -9,6 +9,8 @@ use crate::{
     text,
     upstream::Upstreams,
 };
+
+const SHORTEST_SAFE_AGE: Duration = Duration::from_secs(2 * 24 * 60 * 60);
 
 #[derive(Args)]
 pub struct Options {
@@ -25,11 +27,10 @@ pub async fn run(config: &Config, options: Options) -> Result<()> {
     let bucket = Bucket::open(config, &Upstreams::new(config)?.dialer)?
         .context("storage.s3 is not set, so there is no bucket to trim")?;
     let cutoff = SystemTime::now().checked_sub(options.older_than.0).unwrap_or(UNIX_EPOCH);
-    let trim = async {
-        bucket.check().await?;
-        bucket.trim(cutoff, options.dry_run).await
-    };
-    let trimmed = trim.await.with_context(|| format!("cannot trim {}", bucket.url))?;
+    if options.older_than.0 < SHORTEST_SAFE_AGE {
+        tracing::warn!("replicas vouch for what they use once a day, so an age below 2d also removes images in use");
+    }
+    let trimmed = bucket.trim(cutoff, options.dry_run).await.with_context(|| format!("cannot trim {}", bucket.url))?;
     let verb = if options.dry_run { "would remove" } else { "removed" };
     super::print(format!("{verb} {} blobs ({}) from {}\n", trimmed.blobs, text::size(trimmed.bytes), bucket.url))
 }

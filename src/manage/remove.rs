@@ -16,9 +16,9 @@ use crate::{
 };
 
 pub async fn remove(cache: &Arc<Cache>, images: &[Image], reporter: &Reporter) -> Result<()> {
-    let mut inventory = inventory(cache).await?;
     // Or a note that is still waiting would put the image back.
     let flushed = cache.flush_outbox().await;
+    let mut inventory = inventory(cache).await?;
     for image in images {
         let removal = async {
             let candidates = cache.candidates(&image.locator).await?;
@@ -79,7 +79,9 @@ async fn remove_here(cache: &Arc<Cache>, inventory: &mut Vec<Cached>, image: &Im
             cache.forget_tag(&repository, tag).await;
         }
     }
-    cache.forget_home(&repository).await?;
+    if !inventory.iter().any(|cached| cached.repository == repository) {
+        cache.forget_home(&repository).await?;
+    }
 
     let pins = cache.pins.all();
     let users = inventory.iter().map(|cached| (&cached.repository, &cached.tree.present));
@@ -97,10 +99,15 @@ async fn remove_here(cache: &Arc<Cache>, inventory: &mut Vec<Cached>, image: &Im
     }
     let disowned = repository.clone();
     let freed = cache.on_disk(move |store| {
-        used_elsewhere.iter().try_for_each(|digest| store.remove_holder(digest, &disowned))?;
+        for digest in &used_elsewhere {
+            // An engine asks for a layer once, so the other images may have only this holder to vouch for it.
+            if store.record(digest)?.is_some_and(|record| record.holders.len() > 1) {
+                store.remove_holder(digest, &disowned)?;
+            }
+        }
         let free = |digest| {
             let size = store.entry(digest).map_or(0, |entry| entry.size);
-            store.remove(digest).map(|()| size)
+            store.remove_unless_leased(digest).map(|is_gone| if is_gone { size } else { 0 })
         };
         unused.iter().map(free).sum::<io::Result<u64>>()
     });

@@ -53,18 +53,12 @@ pub async fn pin(cache: &Arc<Cache>, images: &[Image], reporter: &Reporter) -> R
     for image in images {
         match inventory::find(cache, &inventory, image).await? {
             Some(cached) if cached.tree.is_complete => {
-                let earlier = cache.pins.get(&cached.repository, &image.reference);
-                let scope = Scope { platforms: cached.tree.platforms.clone(), referrers: false };
                 let pin = Pin {
                     repository: cached.repository.clone(),
                     reference: image.reference.clone(),
                     digest: cached.listed.digest.clone(),
-                    scope: earlier.as_ref().map_or(scope.clone(), |earlier| earlier.scope.union(&scope)),
-                    content: earlier
-                        .iter()
-                        .flat_map(|earlier| earlier.content.clone())
-                        .chain(cached.tree.whole.clone())
-                        .collect(),
+                    scope: Scope { platforms: cached.tree.platforms.clone(), referrers: false },
+                    content: cached.tree.whole.clone(),
                     seen: now_millis(),
                 };
                 let note = describe(&pin, true);
@@ -78,7 +72,7 @@ pub async fn pin(cache: &Arc<Cache>, images: &[Image], reporter: &Reporter) -> R
     Ok(())
 }
 
-pub async fn unpin(cache: &Cache, images: &[Image], reporter: &Reporter) {
+pub async fn unpin(cache: &Arc<Cache>, images: &[Image], reporter: &Reporter) {
     for image in images {
         let unpinned = async {
             for repository in cache.candidates(&image.locator).await? {

@@ -69,7 +69,8 @@ impl Table {
             let mut fields = line.split(':').map(str::trim);
             let (user, hash) =
                 fields.next().zip(fields.next()).with_context(|| format!("line {number} is not user:hash"))?;
-            let is_bcrypt = hash.is_ascii() && hash.parse::<bcrypt::HashParts>().is_ok();
+            let is_bcrypt = hash.is_ascii()
+                && hash.parse::<bcrypt::HashParts>().is_ok_and(|hash| (4..=31).contains(&hash.get_cost()));
             ensure!(is_bcrypt, "line {number} does not hold a bcrypt hash; make one with `htpasswd -B`");
             hashes.insert(user.to_owned(), hash.to_owned());
         }

@@ -140,6 +140,16 @@ impl Store {
         read_json(&self.layout.searched_name(name))
     }
 
+    pub fn homes(&self) -> io::Result<Vec<(Name, Registry)>> {
+        let mut homes = Vec::new();
+        for name in
+            names_in(&self.layout.folder("names"))?.iter().filter_map(|name| name.replace('+', "/").parse().ok())
+        {
+            homes.extend(self.home_of(&name)?.map(|home| (name, home)));
+        }
+        Ok(homes)
+    }
+
     pub fn set_home(&self, name: &Name, registry: &Registry) -> io::Result<()> {
         self.layout.write_json(&self.layout.searched_name(name), registry)
     }

@@ -2,11 +2,15 @@
 
 use std::{fs, io, path::PathBuf};
 
-use serde::{Serialize, de::DeserializeOwned};
+use serde::{
+    Serialize,
+    de::{DeserializeOwned, IgnoredAny},
+};
 
 use super::{
     Store,
     layout::{if_present, names_in, read_json},
+    now_millis,
 };
 use crate::oci::{Algorithm, Digest};
 
@@ -20,13 +24,22 @@ pub enum Lane {
 }
 
 impl Store {
-    /// Replaces any waiting note about the same subject. Not synced: the daily refresh makes up for a lost one.
-    pub fn post(&self, lane: Lane, subject: &str, note: &impl Serialize) -> io::Result<()> {
+    /// Replaces any waiting note about the same subject, unless that one was `seen` later.
+    ///
+    /// Not synced: the daily refresh makes up for a lost one.
+    pub fn post(&self, lane: Lane, subject: &str, seen: u64, note: &impl Serialize) -> io::Result<()> {
         let folder = self.outbox(lane);
+        let path = folder.join(Digest::of(Algorithm::Sha256, subject.as_bytes()).hex());
+        let _guard = self.guard(&path);
+        for waiting in [&path, &path.with_extension(TAKEN)] {
+            if read_json(waiting)?.is_some_and(|(other, _): (u64, IgnoredAny)| seen < other && other <= now_millis()) {
+                return Ok(());
+            }
+        }
         fs::create_dir_all(&folder)?;
         let mut staged = self.layout.stage()?;
-        io::Write::write_all(&mut staged, &serde_json::to_vec(note)?)?;
-        staged.persist(folder.join(Digest::of(Algorithm::Sha256, subject.as_bytes()).hex()))?;
+        io::Write::write_all(&mut staged, &serde_json::to_vec(&(seen, note))?)?;
+        staged.persist(path)?;
         Ok(())
     }
 
@@ -41,8 +54,9 @@ impl Store {
 
     /// Sets a note aside, so that one posted while it is being sent is not removed with it.
     pub fn take_note<T: DeserializeOwned>(&self, path: &std::path::Path) -> io::Result<Option<T>> {
+        let _guard = self.guard(&path);
         if_present(fs::rename(path, path.with_extension(TAKEN)))?;
-        read_json(&path.with_extension(TAKEN))
+        Ok(read_json(&path.with_extension(TAKEN))?.map(|(_, note): (u64, T)| note))
     }
 
     pub fn finish_note(&self, path: &std::path::Path) -> io::Result<()> {

@@ -8,7 +8,7 @@ use super::{
     Store,
     layout::{if_present, names_in, read_json},
 };
-use crate::oci::{Algorithm, Digest, Platform, Reference, Repository, Tag};
+use crate::oci::{Algorithm, Digest, Platform, Reference, Repository};
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Pin {
@@ -30,15 +30,6 @@ pub struct Scope {
     pub platforms: Vec<Platform>,
     /// Also signatures, attestations and whatever else refers to it.
     pub referrers: bool,
-}
-
-impl Pin {
-    pub fn tag(&self) -> Option<&Tag> {
-        match &self.reference {
-            Reference::Tag(tag) => Some(tag),
-            Reference::Digest(_) => None,
-        }
-    }
 }
 
 impl Scope {

@@ -65,15 +65,17 @@ impl Store {
         freed
     }
 
-    fn evict_blob(&self, digest: &Digest) -> bool {
+    /// Returns whether it is gone.
+    pub fn remove_unless_leased(&self, digest: &Digest) -> io::Result<bool> {
         let _guard = self.guard(digest);
-        let is_free = !self.ledger.is_leased(digest);
-        is_free
-            && self
-                .unlink(digest)
-                .inspect_err(|error| warn!("cannot evict {digest}: {error}"))
-                .inspect(|()| METRICS.evictions.inc())
-                .is_ok()
+        if self.ledger.is_leased(digest) { Ok(false) } else { self.unlink(digest).map(|()| true) }
+    }
+
+    fn evict_blob(&self, digest: &Digest) -> bool {
+        let removed = self.remove_unless_leased(digest).inspect_err(|error| warn!("cannot evict {digest}: {error}"));
+        let is_gone = removed.unwrap_or(false);
+        METRICS.evictions.inc_by(is_gone.into());
+        is_gone
     }
 
     /// Removes a claimed partial file, and ends the claim.

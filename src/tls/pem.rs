@@ -18,7 +18,7 @@ pub fn read(path: &Path) -> Result<Vec<u8>> {
 
 /// At least one certificate, each of them well formed.
 pub fn certificates(bytes: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
-    if x509_parser::parse_x509_certificate(bytes).is_ok_and(|(rest, _)| rest.is_empty()) {
+    if is_one_certificate(bytes) {
         return Ok(vec![bytes.to_vec().into()]);
     }
     let text = tidy(bytes);
@@ -31,7 +31,7 @@ pub fn certificates(bytes: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
         .collect::<Result<Vec<_>, _>>()
         .map_err(|_| anyhow!("its PEM is cut short or damaged"))?;
     ensure!(!certificates.is_empty(), "it holds no certificate in PEM or DER form");
-    if let Some(bad) = certificates.iter().position(|der| x509_parser::parse_x509_certificate(der).is_err()) {
+    if let Some(bad) = certificates.iter().position(|der| !is_one_certificate(der)) {
         bail!("certificate {} in it is damaged", bad + 1);
     }
     Ok(certificates)
@@ -50,6 +50,10 @@ pub fn private_key(bytes: &[u8]) -> Result<PrivateKeyDer<'static>> {
 pub fn encode(certificate: &CertificateDer<'_>) -> String {
     let lines: String = certificate.chunks(48).map(|line| BASE64_STANDARD.encode(line) + "\n").collect();
     format!("-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n")
+}
+
+fn is_one_certificate(der: &[u8]) -> bool {
+    x509_parser::parse_x509_certificate(der).is_ok_and(|(rest, _)| rest.is_empty())
 }
 
 /// Undoes what editors, YAML indentation and `cat` without a final newline do to PEM.

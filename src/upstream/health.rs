@@ -70,6 +70,10 @@ impl Health {
         self.state.lock().clone()
     }
 
+    pub fn is_failing(&self) -> bool {
+        self.state.lock().working == Some(false)
+    }
+
     /// Whether it has lately left a request unanswered, and answered none since.
     pub fn is_silent(&self) -> bool {
         self.state.lock().silent_at.is_some_and(|at| at.elapsed() < SILENCE_REMEMBERED)

@@ -37,7 +37,7 @@ DOCKER = Format(
 
 @dataclass(frozen=True)
 class Content:
-    media_type: str
+    media_type: str = field(compare=False)
     data: bytes = field(repr=False)
 
     @property

@@ -4,9 +4,9 @@ import json
 
 import pytest
 from harness import network
-from harness.bucket import CREDENTIALS, REGION, Bucket
 from harness.chart import CHART, NAME, Release, helm
 from harness.images import NGINX, PRIVATE
+from harness.minio import CREDENTIALS, REGION, Minio
 from harness.mirror import BINARY
 from harness.process import CommandError, run
 from harness.squid import INSPECTING_PORT
@@ -250,12 +250,13 @@ def test_the_pod_uses_the_operators_secrets(cri, squid):
 
 
 def test_the_pod_reaches_its_bucket(squid):
-    with Bucket() as bucket:
+    with Minio() as minio:
+        bucket = minio.new_bucket()
         release = Release(
             proxy={"httpsProxy": squid.url()},
             s3={
                 "url": bucket.url,
-                "endpoint": bucket.endpoint,
+                "endpoint": minio.endpoint,
                 "region": REGION,
                 "existingSecret": "keys",
             },

@@ -6,8 +6,8 @@ import re
 import pytest
 import yaml
 from harness import sandbox
-from harness.bucket import Bucket
 from harness.images import NGINX
+from harness.minio import Minio
 from harness.process import run
 
 ALERTS = sandbox.REPOSITORY / "config/monitoring/alerts.yaml"
@@ -60,8 +60,8 @@ CASES = {
 
 
 def test_every_metric_and_label_that_they_name_exists(ctr, start_mirror):
-    with Bucket() as bucket:
-        mirror = start_mirror(**bucket.environment)
+    with Minio() as minio:
+        mirror = start_mirror(**minio.new_bucket().environment)
         ctr.use_mirror(mirror)
         ctr.pull(NGINX.full_reference)
         _, metrics = mirror.get_admin("/metrics")
