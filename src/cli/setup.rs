@@ -60,6 +60,9 @@ pub async fn run(config: &Config, options: Options) -> Result<()> {
     }
     // Printed files may be piped somewhere, so there the advice stays out of their way.
     let say = |line: String| if options.write { print(line + "\n") } else { note(line) };
+    for warning in node.warnings {
+        note(format!("warning: {warning}"))?;
+    }
     for step in node.next_steps.into_iter().chain(mirror.proxy_warning()) {
         say(format!("next: {step}"))?;
     }

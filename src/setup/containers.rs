@@ -1,23 +1,26 @@
 //! CRI-O, podman, buildah and skopeo, which all read `/etc/containers`.
 
-use anyhow::{Context, Result};
+use anyhow::{Result, ensure};
 use toml::{Table, Value};
 
-use super::{Mirror, Node, edit};
+use super::{Mirror, Node};
 use crate::oci::Registry;
 
 const MAIN: &str = "/etc/containers/registries.conf";
 const DROP_INS: &str = "/etc/containers/registries.conf.d";
-const OURS: &str = "/etc/containers/registries.conf.d/99-pullthru.conf";
+/// Sorts last, because the last entry for a prefix replaces all others.
+const OURS: &str = "/etc/containers/registries.conf.d/zz-pullthru.conf";
 const SEARCH: &str = "unqualified-search-registries";
 
 pub fn configure(mirror: &Mirror<'_>, node: &mut Node, restart: &str) -> Result<()> {
     let mut others: Vec<Table> = Vec::new();
     let drop_ins = node.list(DROP_INS).into_iter().filter(|path| path.ends_with(".conf") && path != OURS);
     for path in [MAIN.to_owned()].into_iter().chain(drop_ins) {
-        let text = node.read(&path)?;
-        edit::parse_toml(&text).with_context(|| format!("cannot understand {path}"))?;
-        others.push(text.parse()?);
+        let file = node.read_toml(&path)?;
+        for prefix in entries(&file).filter_map(prefix) {
+            check_precedence(mirror, node, &path, prefix)?;
+        }
+        others.push(file);
     }
     let mut ours = Table::new();
     if !others.iter().any(has_search_list) {
@@ -32,6 +35,31 @@ pub fn configure(mirror: &Mirror<'_>, node: &mut Node, restart: &str) -> Result<
     Ok(())
 }
 
+/// Speaks up about an entry in another file that would win over ours.
+fn check_precedence(mirror: &Mirror<'_>, node: &mut Node, path: &str, prefix: &str) -> Result<()> {
+    let host = prefix.split('/').next().unwrap_or_default();
+    if mirror.registries.iter().all(|registry| registry.as_str() != host) {
+        return Ok(());
+    }
+    if prefix != host {
+        node.warn(format!("{path} has an entry for {prefix}, which is more specific; add the mirror to it by hand"));
+    }
+    ensure!(
+        prefix != host || path == MAIN || path < OURS,
+        "{path} would replace the entry for {prefix}, so nothing was changed; rename it to sort before {OURS}"
+    );
+    Ok(())
+}
+
+fn entries(file: &Table) -> impl DoubleEndedIterator<Item = &Table> {
+    file.get("registry").and_then(Value::as_array).into_iter().flatten().filter_map(Value::as_table)
+}
+
+fn prefix(entry: &Table) -> Option<&str> {
+    let mut names = ["prefix", "location"].into_iter().filter_map(|key| entry.get(key)?.as_str());
+    names.find(|name| !name.is_empty()).map(|name| name.trim_end_matches('/'))
+}
+
 fn has_search_list(file: &Table) -> bool {
     let in_old_format = || file.get("registries")?.get("search")?.get("registries");
     file.get(SEARCH).or_else(in_old_format).and_then(Value::as_array).is_some_and(|list| !list.is_empty())
@@ -39,12 +67,8 @@ fn has_search_list(file: &Table) -> bool {
 
 /// A drop-in's entry replaces an earlier one whole, so that one's settings are carried over.
 fn entry(mirror: &Mirror<'_>, registry: &Registry, others: &[Table]) -> Table {
-    let earlier =
-        others.iter().filter_map(|file| file.get("registry")?.as_array()).flatten().filter_map(Value::as_table);
-    let mut earlier = earlier.filter(|entry| {
-        entry.get("prefix").or(entry.get("location")).and_then(Value::as_str) == Some(registry.as_str())
-    });
-    let mut entry = earlier.next_back().cloned().unwrap_or_default();
+    let earlier = others.iter().flat_map(entries).rfind(|entry| prefix(entry) == Some(registry.as_str()));
+    let mut entry = earlier.cloned().unwrap_or_default();
     entry.insert("prefix".into(), registry.as_str().into());
     entry.entry("location").or_insert(registry.as_str().into());
 

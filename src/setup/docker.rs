@@ -7,6 +7,7 @@ use super::{Mirror, Node, edit};
 use crate::oci::Registry;
 
 const DAEMON: &str = "/etc/docker/daemon.json";
+const DROP_INS: &str = "/etc/systemd/system/docker.service.d";
 /// Sorts last, so that it wins over a drop-in that names the corporate proxy.
 const DROP_IN: &str = "/etc/systemd/system/docker.service.d/zz-pullthru.conf";
 
@@ -32,6 +33,9 @@ fn as_hub_mirror(mirror: &Mirror<'_>, node: &mut Node) -> Result<()> {
     for host in [mirror.authority(), "docker.io"] {
         node.trust(mirror, format!("/etc/docker/certs.d/{host}/ca.crt"))?;
     }
+    if node.has(DROP_IN) {
+        node.warn(format!("{DROP_IN} still sends Docker through the intercept listener; remove it"));
+    }
     node.then("restart Docker: systemctl restart docker");
     node.then("Docker uses a mirror for Docker Hub only; --intercept covers the other registries too");
     Ok(())
@@ -39,6 +43,12 @@ fn as_hub_mirror(mirror: &Mirror<'_>, node: &mut Node) -> Result<()> {
 
 fn through_intercept(mirror: &Mirror<'_>, node: &mut Node, proxy: &str) -> Result<()> {
     ensure!(!mirror.ca.is_empty(), "the intercept route needs the mirror's CA; give it with --ca or --ca-fingerprint");
+    for path in node.list(DROP_INS).iter().filter(|path| path.ends_with(".conf") && path.as_str() > DROP_IN) {
+        ensure!(
+            !node.read(path)?.lines().any(|line| line.starts_with("Environment") && line.contains("HTTPS_PROXY=")),
+            "{path} would replace HTTPS_PROXY, so nothing was changed; rename it to sort before {DROP_IN}"
+        );
+    }
     // A variable, because Docker before 23 refuses to start with `proxies` in daemon.json.
     let mut unit = format!("[Service]\nEnvironment=\"HTTPS_PROXY={}\"\n", proxy.replace('%', "%%"));
     if mirror.registries.iter().any(Registry::is_hub) {

@@ -1,6 +1,6 @@
 //! Small changes to other programs' TOML, JSON and YAML that leave the rest alone.
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::{Map, Value};
 use toml_edit::{DocumentMut, Item, Table, TableLike};
 
@@ -9,8 +9,10 @@ use crate::text;
 /// Keeps comments and layout.
 pub fn toml(present: &str, change: impl FnOnce(&mut Table) -> Result<()>) -> Result<String> {
     let mut document = parse_toml(present)?;
+    let before = document.to_string();
     change(document.as_table_mut())?;
-    Ok(document.to_string().trim_start_matches('\n').to_owned())
+    let after = document.to_string();
+    Ok(if after == before { present } else { after.trim_start_matches('\n') }.to_owned())
 }
 
 /// The parser's own message quotes the line, which may hold a password.
@@ -58,8 +60,17 @@ pub fn json(present: &str, change: impl FnOnce(&mut Value) -> Result<()>) -> Res
 
 /// Comments survive only in the backup.
 pub fn yaml(present: &str, change: impl FnOnce(&mut Value) -> Result<()>) -> Result<String> {
-    let parsed = serde_norway::from_str(present).context("it is not valid YAML")?;
-    rewrite(present, parsed, change, |value| Ok(serde_norway::to_string(value)?))
+    // The parser's own message may quote a password.
+    let mut parsed: serde_norway::Value = serde_norway::from_str(present).map_err(|error| match error.location() {
+        Some(place) => anyhow!("line {} cannot be read as YAML; check its indentation and quotes", place.line()),
+        None => anyhow!("it is not one YAML document"),
+    })?;
+    // A key that we add would otherwise hide the one that `<<` brings in.
+    parsed.apply_merge().context("it is not valid YAML")?;
+    let plain = serde_json::to_value(&parsed)?;
+    // JSON has no place for `.inf`, a tag, or a key that is a number.
+    ensure!(serde_norway::to_value(&plain)? == parsed, "a key or value does not read as text; put it in quotes");
+    rewrite(present, plain, change, |value| Ok(serde_norway::to_string(value)?))
 }
 
 /// The object at `path`, made if it is missing.

@@ -4,6 +4,7 @@ mod buildkit;
 mod cluster;
 mod containerd;
 mod containers;
+mod disk;
 mod docker;
 mod edit;
 mod k3s;

@@ -1,16 +1,16 @@
 //! The changes that a node needs, gathered first and then printed or made.
 
-use std::{
-    fs,
-    io::{self, Write},
-    os::unix::fs::{MetadataExt, PermissionsExt},
-    path::{Path, PathBuf},
-};
+use std::{fs, io, path::PathBuf, sync::LazyLock};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use regex_lite::Regex;
 
-use super::Mirror;
+use super::{Mirror, disk, edit};
 use crate::text;
+
+/// In a URL, or as a header in a `hosts.toml`.
+static LOGIN: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r#"(?i)://[^/\s"]+@|authorization["']?\s*=.*"#).expect("the pattern is valid"));
 
 #[derive(Default)]
 pub struct Node {
@@ -20,6 +20,7 @@ pub struct Node {
     files: Vec<(String, String)>,
     /// For a cluster's API rather than a file.
     pub documents: Option<String>,
+    pub warnings: Vec<String>,
     pub next_steps: Vec<String>,
 }
 
@@ -30,7 +31,7 @@ impl Node {
 
     /// Empty for a file that does not exist.
     pub(super) fn read(&self, path: &str) -> Result<String> {
-        match self.locate(path).map(|real| text::read(&real)) {
+        match self.locate(path)?.map(|real| text::read(&real)) {
             Some(Err(error)) if error.kind() != io::ErrorKind::NotFound => {
                 Err(error).context(format!("cannot read {path}"))
             }
@@ -38,15 +39,29 @@ impl Node {
         }
     }
 
+    pub(super) fn read_toml(&self, path: &str) -> Result<toml::Table> {
+        let text = self.read(path)?;
+        edit::parse_toml(&text).with_context(|| format!("cannot understand {path}, so nothing was changed"))?;
+        Ok(text.parse()?)
+    }
+
+    pub(super) fn has(&self, path: &str) -> bool {
+        self.locate(path).ok().flatten().is_some_and(|real| real.exists())
+    }
+
     /// The paths in a folder, sorted.
     pub(super) fn list(&self, folder: &str) -> Vec<String> {
-        let entries = self.locate(folder).and_then(|real| fs::read_dir(real).ok()).into_iter().flatten().flatten();
+        let real = self.locate(folder).ok().flatten();
+        let entries = real.and_then(|real| fs::read_dir(real).ok()).into_iter().flatten().flatten();
         let mut paths: Vec<_> = entries.map(|entry| format!("{folder}/{}", entry.file_name().display())).collect();
         paths.sort();
         paths
     }
 
     pub(super) fn edit(&mut self, path: &str, change: impl FnOnce(&str) -> Result<String>) -> Result<()> {
+        // A link to /dev/null is how a drop-in is masked.
+        let is_special = self.locate(path)?.is_some_and(|real| real.exists() && !real.is_file());
+        ensure!(!is_special, "{path} is not a regular file, so nothing was changed; move it away");
         let content =
             change(&self.read(path)?).with_context(|| format!("cannot merge into {path}, so nothing was changed"))?;
         self.files.push((path.to_owned(), content));
@@ -70,6 +85,10 @@ impl Node {
         self.next_steps.push(step.into());
     }
 
+    pub(super) fn warn(&mut self, warning: String) {
+        self.warnings.push(warning);
+    }
+
     pub fn render(&self) -> String {
         let files: Vec<_> = self.files.iter().map(|(path, content)| format!("# {path}\n{content}")).collect();
         self.documents.clone().unwrap_or_else(|| files.join("\n"))
@@ -78,12 +97,13 @@ impl Node {
     /// Writes the files that differ, and reports on each.
     pub fn write(&self, mut report: impl FnMut(String) -> Result<()>) -> Result<()> {
         for (path, content) in &self.files {
-            let Some(real) = self.locate(path) else { continue };
-            let shown = real.display();
-            report(if self.read(path)? == *content {
+            let Some(real) = self.locate(path)? else { continue };
+            let (shown, present) = (real.display(), self.read(path)?);
+            report(if present == *content {
                 format!("unchanged {shown}")
             } else {
-                match replace(&real, content).with_context(|| format!("cannot write {shown}"))? {
+                let gains_login = LOGIN.find_iter(content).any(|login| !present.contains(login.as_str()));
+                match disk::replace(&real, content, gains_login).with_context(|| format!("cannot write {shown}"))? {
                     Some(backup) => format!("updated   {shown} (the old one is {})", backup.display()),
                     None => format!("created   {shown}"),
                 }
@@ -92,34 +112,9 @@ impl Node {
         Ok(())
     }
 
-    fn locate(&self, path: &str) -> Option<PathBuf> {
-        Some(self.root.as_ref()?.join(path.trim_start_matches('/')))
+    /// Where the content is, so that a link stays a link.
+    pub(super) fn locate(&self, path: &str) -> Result<Option<PathBuf>> {
+        let real = self.root.as_ref().map(|root| disk::resolve(root, path));
+        real.transpose().with_context(|| format!("cannot read {path}"))
     }
-}
-
-/// Replaces a file in one step, keeping its mode, its owner and a backup, whose path it returns.
-fn replace(path: &Path, content: &str) -> io::Result<Option<PathBuf>> {
-    // A link stays a link.
-    let path = &fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
-    let folder = path.parent().unwrap_or(path);
-    fs::create_dir_all(folder)?;
-    let mut staged = tempfile::NamedTempFile::new_in(folder)?;
-    staged.write_all(content.as_bytes())?;
-    let backup = match fs::metadata(path) {
-        Ok(old) => {
-            std::os::unix::fs::fchown(&staged, Some(old.uid()), Some(old.gid()))?;
-            staged.as_file().set_permissions(old.permissions())?;
-            let mut names = (1..).map(|number: u32| path.with_added_extension(format!("pullthru-{number}.bak")));
-            names.find(|name| !name.exists()).map(|backup| fs::copy(path, &backup).map(|_| backup)).transpose()?
-        }
-        Err(_) => {
-            // A login in a proxy's URL is for root's eyes only.
-            let mode = if content.contains('@') { 0o600 } else { 0o644 };
-            staged.as_file().set_permissions(fs::Permissions::from_mode(mode))?;
-            None
-        }
-    };
-    staged.as_file().sync_all()?;
-    staged.persist(path)?;
-    Ok(backup)
 }
