@@ -3,6 +3,7 @@
 //! They always run where the store is open: in the server, or else in the command's own process.
 
 mod client;
+mod document;
 mod images;
 mod inventory;
 mod remove;
