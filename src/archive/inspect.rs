@@ -3,6 +3,7 @@
 use std::{collections::HashMap, io::Read, sync::Arc};
 
 use anyhow::{Context, Result, bail, ensure};
+use hyper::header::HeaderValue;
 use serde_json::Value;
 
 use super::{CONTAINERD_NAME, Contents, Member, OCI_NAME, PRIVATE, Packed, for_each_member};
@@ -13,7 +14,10 @@ use crate::{
 };
 
 const MAX_BLOBS: usize = 200_000;
+/// Each image lists its blobs anew, so a few large ones under many names would multiply.
+const MAX_USES: usize = 500_000;
 const MAX_MANIFEST_BYTES: u64 = 256 << 20;
+const TOO_MANY: &str = "it holds too many images; split it";
 /// containerd marks an image's referrers with this, and gives them no name.
 const CONTAINERD_SUBJECT: &str = "io.containerd.manifest.subject";
 
@@ -47,7 +51,7 @@ pub fn inspect(source: impl Read, name: Option<&Image>) -> Result<Contents> {
         "--name needs exactly one unnamed image, and it holds {unnamed}"
     );
 
-    let mut contents = Contents::default();
+    let (mut contents, mut uses) = (Contents::default(), 0);
     for entry in &entries {
         let digest: Digest = entry["digest"].as_str().unwrap_or_default().parse().context("index.json")?;
         let image = match (own_name(entry), name) {
@@ -56,7 +60,9 @@ pub fn inspect(source: impl Read, name: Option<&Image>) -> Result<Contents> {
             _ => bail!("{digest} has no name in it; give one with --name"),
         };
         let packed = found.pack(&image, digest, entry["annotations"][PRIVATE] == "true")?;
-        found.record(&mut contents, &packed, entry["mediaType"].as_str());
+        uses += packed.content.len();
+        ensure!(uses <= MAX_USES, TOO_MANY);
+        found.record(&mut contents, &packed, entry["mediaType"].as_str().filter(|name| can_be_header(name)));
         contents.images.push(packed);
     }
     Ok(contents)
@@ -65,6 +71,10 @@ pub fn inspect(source: impl Read, name: Option<&Image>) -> Result<Contents> {
 fn own_name(entry: &Value) -> Option<&str> {
     let annotation = |key| entry["annotations"][key].as_str();
     annotation(CONTAINERD_NAME).or(annotation(OCI_NAME).filter(|name| name.contains(['/', ':'])))
+}
+
+fn can_be_header(text: &str) -> bool {
+    text.is_ascii() && !text.trim().is_empty() && HeaderValue::from_str(text).is_ok()
 }
 
 impl Found {
@@ -86,10 +96,7 @@ impl Found {
                     self.understand(&digest, start);
                 }
                 self.sizes.insert(digest, size);
-                ensure!(
-                    self.sizes.len() <= MAX_BLOBS && self.manifest_bytes <= MAX_MANIFEST_BYTES,
-                    "it holds too many images; split it"
-                );
+                ensure!(self.sizes.len() <= MAX_BLOBS && self.manifest_bytes <= MAX_MANIFEST_BYTES, TOO_MANY);
             }
         }
         Ok(())

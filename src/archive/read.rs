@@ -1,4 +1,7 @@
-use std::io::{self, BufRead, BufReader, Read};
+use std::{
+    cell::Cell,
+    io::{self, BufRead, BufReader, Read},
+};
 
 use anyhow::{Context, Result, bail, ensure};
 use flate2::bufread::MultiGzDecoder;
@@ -6,6 +9,8 @@ use flate2::bufread::MultiGzDecoder;
 use crate::oci::{Algorithm, Digest};
 
 const BUFFER: usize = 256 << 10;
+/// For all that describes one member. The library holds long names and PAX records in memory, whatever their size.
+const MAX_HEADERS: u64 = 1 << 20;
 const CUT_SHORT: &str = "the archive is cut short";
 
 pub enum Member {
@@ -32,10 +37,15 @@ pub fn for_each_member(
     source: impl Read,
     mut visit: impl FnMut(Member, u64, &mut dyn Read) -> Result<()>,
 ) -> Result<()> {
-    let mut archive = tar::Archive::new(BufReader::with_capacity(BUFFER, source));
+    let allowance = Cell::new(MAX_HEADERS);
+    let mut archive = tar::Archive::new(Rationed(BufReader::with_capacity(BUFFER, source), &allowance));
     for entry in archive.entries()? {
+        ensure!(allowance.get() > 0, "a member's name or attributes take over 1 MiB, so it is not an OCI image layout");
         // The library's message would quote the unreadable bytes.
         let entry = entry.ok().context("it is cut short, damaged, or not a tar archive")?;
+        // The size of one says nothing of what it takes in the archive.
+        ensure!(!entry.header().entry_type().is_gnu_sparse(), "it holds a sparse file; pack it without --sparse");
+        allowance.set(entry.size().saturating_add(MAX_HEADERS));
         let member = str::from_utf8(&entry.path_bytes()).ok().and_then(member);
         if let Some(member) = member.filter(|_| entry.header().entry_type().is_file()) {
             let size = entry.size();
@@ -43,7 +53,7 @@ pub fn for_each_member(
         }
     }
     // The second of the two empty blocks that end a tar. Reading on also checks gzip's checksum.
-    let rest = io::copy(&mut archive.into_inner(), &mut io::sink()).context("the archive is cut short or damaged")?;
+    let rest = io::copy(&mut archive.into_inner().0, &mut io::sink()).context("the archive is cut short or damaged")?;
     ensure!(rest >= 512, CUT_SHORT);
     Ok(())
 }
@@ -54,6 +64,19 @@ fn member(path: &str) -> Option<Member> {
         ["manifest.json"] => Some(Member::DockerManifest),
         ["blobs", algorithm, hex] => Digest::from_hex(Algorithm::named(algorithm)?, hex).map(Member::Blob),
         _ => None,
+    }
+}
+
+/// Fails once its allowance is spent.
+struct Rationed<'a, R>(R, &'a Cell<u64>);
+
+impl<R: Read> Read for Rationed<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let Self(source, allowance) = self;
+        if allowance.get() == 0 {
+            return Err(io::ErrorKind::QuotaExceeded.into());
+        }
+        source.take(allowance.get()).read(buffer).inspect(|&length| allowance.set(allowance.get() - length as u64))
     }
 }
 
