@@ -1,17 +1,16 @@
 //! The status page.
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant, SystemTime},
-};
+mod images;
+
+use std::{sync::Arc, time::SystemTime};
 
 use askama::Template;
-use tokio::sync::Mutex;
+pub use images::Images;
 
 use super::Server;
 use crate::{
     bucket::Bucket,
-    cache::Fill,
+    cache::{Cache, Fill},
     egress::Dialer,
     manage::{Listed, inventory},
     metrics::METRICS,
@@ -22,13 +21,8 @@ use crate::{
 
 const IMAGES_PER_PAGE: usize = 50;
 const DOWNLOADS_SHOWN: usize = 20;
-/// A list is kept this many times as long as it took to make, so reloading cannot keep the disk busy.
-const KEEP_FACTOR: u32 = 10;
-const WORTH_KEEPING: Duration = Duration::from_millis(100);
-
-/// The latest image list, and until when it will do.
-#[derive(Default)]
-pub struct Images(Mutex<Option<(Instant, Arc<Vec<Listed>>)>>);
+/// Fewer digits are more likely part of a name.
+const SHORT_DIGEST: usize = 7;
 
 #[derive(Template)]
 #[template(path = "page.html", config = "src/server/status/askama.toml")]
@@ -72,9 +66,12 @@ pub async fn render(server: &Server, query: &str) -> anyhow::Result<String> {
     let parameter =
         |name| form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == name).map(|(_, value)| value);
     let search = text::excerpt(parameter("q").unwrap_or_default().trim(), 256);
-    let (all, wanted) = (images(server).await?, search.to_lowercase());
-    let is_match =
-        |image: &&Listed| image.name.to_lowercase().contains(&wanted) || image.digest.to_string().starts_with(&wanted);
+    let (all, wanted) = (server.images.get(scan(server.cache.clone())).await?, search.to_lowercase());
+    let is_match = |image: &&Listed| {
+        let is_digest = image.digest.to_string().starts_with(&wanted)
+            || wanted.len() >= SHORT_DIGEST && image.digest.hex().starts_with(&wanted);
+        is_digest || image.name.to_lowercase().contains(&wanted)
+    };
     let matching: Vec<_> = all.iter().filter(is_match).collect();
     let pages = matching.len().div_ceil(IMAGES_PER_PAGE).max(1);
     let page = parameter("page").and_then(|page| page.parse().ok()).unwrap_or(1).clamp(1, pages);
@@ -112,17 +109,9 @@ pub async fn render(server: &Server, query: &str) -> anyhow::Result<String> {
     Ok(page.render()?)
 }
 
-async fn images(server: &Server) -> anyhow::Result<Arc<Vec<Listed>>> {
-    let mut kept = server.images.0.lock().await;
-    let started = Instant::now();
-    if let Some((_, images)) = kept.as_ref().filter(|(until, _)| started < *until) {
-        return Ok(images.clone());
-    }
-    server.cache.await_commits().await;
-    let images = Arc::new(inventory(&server.cache).await?.into_iter().map(|cached| cached.listed).collect::<Vec<_>>());
-    let took = started.elapsed();
-    *kept = (took > WORTH_KEEPING).then(|| (started + took * KEEP_FACTOR, images.clone()));
-    Ok(images)
+async fn scan(cache: Arc<Cache>) -> anyhow::Result<Vec<Listed>> {
+    cache.await_commits().await;
+    Ok(inventory(&cache).await?.into_iter().map(|cached| cached.listed).collect())
 }
 
 fn downloads(server: &Server) -> Vec<Download> {
