@@ -36,6 +36,10 @@ impl FromStr for Image {
 impl fmt::Display for Image {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.locator {
+            // Without its port, a host that has no dot would read back as part of a name.
+            Locator::In(repository) if Registry::split_prefix(&repository.to_string()).is_none() => {
+                write!(f, "{}:443/{}", repository.registry(), repository.path())?
+            }
             Locator::In(repository) => write!(f, "{repository}")?,
             Locator::Search(name) => write!(f, "{name}")?,
         }
