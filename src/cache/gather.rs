@@ -10,14 +10,16 @@ use std::{
 
 use futures_util::{StreamExt, future::BoxFuture, stream};
 
-use super::{Cache, Content, Error, Image, Locator, Pass, Visitor, fill::Progress};
+use super::{Cache, Content, Error, Image, Locator, Outcome, Pass, Visitor, fill::Progress};
 use crate::{
     oci::{Algorithm, Descriptor, Digest, Manifest, Platform, Repository},
-    store::{Lease, Pin, Scope, now_millis},
+    store::{Lease, Pin, Scope, charge, now_millis},
+    text,
     upstream::{Listing, Subject},
 };
 
 const LAYERS_AT_ONCE: usize = 3;
+const MAX_CONFIG_SIZE: usize = 1 << 20;
 const MAX_MANIFESTS: usize = 1024;
 const MAX_REFERRER_PAGES: usize = 16;
 /// Where signatures go in registries that have no referrers API, and where cosign has always put them.
@@ -26,6 +28,8 @@ const ATTACHMENT_SUFFIXES: [&str; 4] = ["", ".sig", ".att", ".sbom"];
 /// An image that is whole in the store, and stays so while this lives.
 pub struct Gathered {
     pub pin: Pin,
+    /// Whether a tag or a list of referrers was taken as last seen, since the upstream did not confirm it.
+    pub is_stale: bool,
     _leases: Vec<Lease>,
 }
 
@@ -42,6 +46,10 @@ struct Survey {
     content: BTreeMap<Digest, u64>,
     blobs: Vec<Digest>,
     leases: Vec<Lease>,
+    /// Those that its indexes name, in scope or not.
+    platforms: Vec<Platform>,
+    configs: Vec<Digest>,
+    is_stale: bool,
 }
 
 impl Tally {
@@ -60,7 +68,8 @@ impl Cache {
     ) -> BoxFuture<'a, Result<Gathered, Error>> {
         Box::pin(async move {
             let (seen, subject) = (now_millis(), Subject::Manifest(image.reference.clone()));
-            let (Content::Manifest(top), _) = self.get(&image.locator, &subject, false, &Visitor::Operator).await?
+            let (Content::Manifest(top), outcome) =
+                self.get(&image.locator, &subject, false, &Visitor::Operator).await?
             else {
                 return Err(Error::INTERRUPTED);
             };
@@ -69,10 +78,17 @@ impl Cache {
             // A pin only ever widens, or pinning a second platform would release the first.
             let earlier = self.pins.get(&repository, &image.reference);
             let scope = earlier.map_or_else(|| scope.clone(), |pin| pin.scope.union(scope));
-            check_platforms(&top, &scope.platforms)?;
 
-            let Survey { content, blobs, leases } = self.survey(&pass, top.clone(), &scope).await?;
+            let Survey { content, blobs, leases, platforms, configs, is_stale } =
+                self.survey(&pass, top.clone(), &scope).await?;
+            check_platforms(&platforms, &scope.platforms, Platform::covers)?;
             self.check_room(&content)?;
+            self.check_guessed_cap(&content)?;
+            if platforms.is_empty() {
+                // Configs often leave the variant out.
+                let suits = |wanted: &Platform, own: &Platform| wanted.covers(own) || own.covers(wanted);
+                check_platforms(&self.platforms_of(&pass, configs).await?, &scope.platforms, suits)?;
+            }
             tally.total.store(blobs.iter().map(|digest| content[digest]).sum(), Relaxed);
             let fetches: Vec<_> = blobs.iter().map(|digest| self.keep_blob(&pass, digest, tally)).collect();
             let results: Vec<_> = stream::iter(fetches).buffer_unordered(LAYERS_AT_ONCE).collect().await;
@@ -90,8 +106,32 @@ impl Cache {
                 content,
                 seen,
             };
-            Ok(Gathered { pin, _leases: leases })
+            Ok(Gathered { pin, is_stale: is_stale || outcome == Outcome::Stale, _leases: leases })
         })
+    }
+
+    /// Refuses to evict for `content` under a cap that the server may not share.
+    pub fn check_guessed_cap(&self, content: &BTreeMap<Digest, u64>) -> Result<(), Error> {
+        let missing = content.iter().filter(|(digest, _)| !self.store.contains(digest));
+        let needed = missing.map(|(_, size)| charge(*size)).fold(self.store.used(), u64::saturating_add);
+        if !self.config.is_cap_a_guess || needed <= self.store.max_size() {
+            return Ok(());
+        }
+        Err(Error::Unfit(format!(
+            "it would evict images to stay under the default of {}; give the server's --config, or set cache.max_size",
+            text::size(self.store.max_size())
+        )))
+    }
+
+    /// An artifact's config names none.
+    async fn platforms_of(self: &Arc<Self>, pass: &Pass, configs: Vec<Digest>) -> Result<Vec<Platform>, Error> {
+        let mut platforms = Vec::new();
+        for digest in configs {
+            self.keep_blob(pass, &digest, &Tally::default()).await?;
+            let config = self.on_disk(move |store| store.get_bytes(&digest, MAX_CONFIG_SIZE)).await?;
+            platforms.extend(config.and_then(|(bytes, _)| Platform::of_config(&bytes)).filter(Platform::is_real));
+        }
+        Ok(platforms)
     }
 
     async fn settled_repository(&self, locator: &Locator) -> Result<Repository, Error> {
@@ -111,6 +151,11 @@ impl Cache {
                 if self.include(&mut survey, &blob.digest, blob.size) {
                     survey.blobs.push(blob.digest.clone());
                 }
+            }
+            if is_image {
+                let named = manifest.children.iter().filter_map(|child| child.platform.clone());
+                survey.platforms.extend(named.filter(Platform::is_real));
+                survey.configs.extend(manifest.config.iter().map(|config| config.digest.clone()));
             }
             let children = manifest.children.iter().filter(|child| !is_image || is_in_scope(child, scope));
             let mut next: Vec<_> =
@@ -151,7 +196,8 @@ impl Cache {
         for _ in 0..MAX_REFERRER_PAGES {
             let Some(asked) = query.take() else { break };
             let listing = Listing { referrers_of: Some(subject.clone()), query: asked };
-            let Some((page, _)) = if_present(self.page(pass, &listing).await)? else { break };
+            let Some((page, outcome)) = if_present(self.page(pass, &listing).await)? else { break };
+            survey.is_stale |= outcome == Outcome::Stale;
             let digest = Digest::of(Algorithm::Sha256, &page.body);
             self.include(survey, &digest, page.body.len() as u64);
             found.extend(
@@ -164,7 +210,10 @@ impl Cache {
         }
         let stem = format!("{}-{}", subject.algorithm().name(), &subject.hex()[..64]);
         for tag in ATTACHMENT_SUFFIXES.iter().filter_map(|suffix| format!("{stem}{suffix}").parse().ok()) {
-            found.extend(if_present(self.tagged(pass, &tag).await)?.map(|(manifest, _)| manifest.digest.clone()));
+            if let Some((manifest, outcome)) = if_present(self.tagged(pass, &tag).await)? {
+                survey.is_stale |= outcome == Outcome::Stale;
+                found.push(manifest.digest.clone());
+            }
         }
         Ok(found)
     }
@@ -205,11 +254,13 @@ pub(super) fn is_in_scope(child: &Descriptor, scope: &Scope) -> bool {
     }
 }
 
-fn check_platforms(top: &Manifest, wanted: &[Platform]) -> Result<(), Error> {
-    let offered: Vec<_> =
-        top.children.iter().filter_map(|child| child.platform.as_ref()).filter(|platform| platform.is_real()).collect();
-    match wanted.iter().find(|wanted| !offered.is_empty() && !offered.iter().any(|platform| wanted.covers(platform))) {
-        Some(missing) => Err(Error::Unfit(format!("it has no {missing}, only {offered:?}"))),
+fn check_platforms(
+    offered: &[Platform],
+    wanted: &[Platform],
+    suits: fn(&Platform, &Platform) -> bool,
+) -> Result<(), Error> {
+    match wanted.iter().find(|wanted| !offered.is_empty() && !offered.iter().any(|platform| suits(wanted, platform))) {
+        Some(missing) => Err(Error::Unfit(format!("it has no {missing}, only {offered:?}; choose with --platform"))),
         None => Ok(()),
     }
 }

@@ -21,7 +21,7 @@ use clap::{Args, CommandFactory, Parser, Subcommand};
 use self::report::Report;
 use crate::{
     cache::Image,
-    config::{Config, Environment, LogLevel, Sources},
+    config::{Config, Environment, LogLevel, SERVICE_DATA_DIR, Sources},
     logging,
     manage::Request,
 };
@@ -109,7 +109,10 @@ pub fn main() -> ExitCode {
 }
 
 fn run(Cli { command, settings }: Cli) -> Result<()> {
-    let config = Arc::new(settings.load()?);
+    let config = Arc::new(match command {
+        Command::Serve | Command::Config => settings.load()?,
+        _ => settings.load()?.for_command(SERVICE_DATA_DIR.as_ref()),
+    });
     let mut log = config.log.clone();
     if !matches!(command, Command::Serve) && log.level != LogLevel::Debug {
         // The other commands say themselves what went wrong.

@@ -18,6 +18,8 @@ use crate::{
 #[derive(Default)]
 pub struct Report {
     pub done: usize,
+    /// Among those that are done.
+    pub stale: usize,
     pub failed: usize,
     pub images: Vec<Listed>,
     /// Set when stdout carries an archive.
@@ -57,6 +59,13 @@ impl Report {
         self.display.suspend(|| note(format!("FAIL  {cause}")))
     }
 
+    fn succeed(&mut self, verdict: &str, subject: &str, remark: &str) -> Result<()> {
+        self.bars.remove(subject).inspect(|bar| bar.finish_and_clear());
+        self.done += 1;
+        let line = format!("{verdict:5} {subject}: {remark}");
+        self.display.suspend(|| if self.keep_off_stdout { note(line) } else { print(line + "\n") })
+    }
+
     fn show(&mut self, event: Event) -> Result<()> {
         match event {
             Event::Progress { subject, done, total } => {
@@ -65,12 +74,12 @@ impl Report {
                 bar.set_length(total);
                 bar.set_position(done);
             }
-            Event::Done { subject, note: remark } => {
-                self.bars.remove(&subject).inspect(|bar| bar.finish_and_clear());
-                self.done += 1;
-                let line = format!("ok    {subject}: {remark}");
-                self.display.suspend(|| if self.keep_off_stdout { note(line) } else { print(line + "\n") })?;
+            Event::Done { subject, note } => self.succeed("ok", &subject, &note)?,
+            Event::Stale { subject, note } => {
+                self.stale += 1;
+                self.succeed("stale", &subject, &note)?;
             }
+            Event::Remark(remark) => self.display.suspend(|| note(format!("note  {remark}")))?,
             Event::Failed { subject, cause } => {
                 self.bars.remove(&subject).inspect(|bar| bar.finish_and_clear());
                 self.fail(&format!("{subject}: {cause}"))?;

@@ -62,8 +62,9 @@ pub fn run(config: &Arc<Config>, options: Options) -> Result<()> {
         pin: options.pin,
     };
     let report = report.run(config, &request, None, &mut io::sink())?;
+    let stale = if report.stale > 0 { format!(" ({} stale)", report.stale) } else { String::new() };
     super::print(format!(
-        "{} warmed, {} failed, in {:.1} s\n",
+        "{} warmed{stale}, {} failed, in {:.1} s\n",
         report.done,
         report.failed,
         started.elapsed().as_secs_f32()

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use toml::{Table, Value};
 
-use super::{Config, Egress, FilePath, HostList, Optional, ProxyChoice, explain};
+use super::{Config, Egress, FilePath, HostList, Optional, ProxyChoice, by_hand::Unset, explain};
 use crate::{oci::Registry, text};
 
 /// Everything that a configuration is made from.
@@ -59,11 +59,13 @@ impl Sources {
         let mut table: Table = text.parse().map_err(|error| anyhow!("{file}, {}", explain::syntax(text, &error)))?;
         check_upstream_names(&table)?;
         let overridden = self.overlay(&mut table)?;
+        let has_max_size = table.get("cache").is_some_and(|cache| cache.get("max_size").is_some());
         let mut config: Config = serde_path_to_error::deserialize(table).map_err(|error| {
             let key = error.path().to_string();
             let origin = key.split('[').next().and_then(|key| overridden.get(key)).unwrap_or(&file);
             anyhow!("{key} (from {origin}): {}", explain::value(error.inner()))
         })?;
+        config.unset = Unset { data_dir: config.data_dir.as_os_str().is_empty(), max_size: !has_max_size };
         self.fill_in_data_dir(&mut config)?;
         self.fill_in_proxies(&mut config.egress)?;
         fill_in_upstreams(&mut config)?;
@@ -96,7 +98,7 @@ impl Sources {
     }
 
     fn fill_in_data_dir(&self, config: &mut Config) -> Result<()> {
-        if config.data_dir.as_os_str().is_empty() {
+        if config.unset.data_dir {
             let base = self.environment.get("XDG_DATA_HOME").map(PathBuf::from);
             let base = base.or_else(|| Some(std::env::home_dir()?.join(".local/share")));
             config.data_dir = FilePath(base.context("there is no home directory; set data_dir")?.join("pullthru"));

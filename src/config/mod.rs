@@ -1,5 +1,6 @@
 //! The file, the environment and the flags, parsed once into checked types.
 
+mod by_hand;
 mod explain;
 mod hosts;
 mod layers;
@@ -9,6 +10,7 @@ mod values;
 
 use std::{collections::BTreeMap, time::Duration};
 
+pub use by_hand::SERVICE_DATA_DIR;
 pub use hosts::HostList;
 pub use layers::{Environment, Sources};
 pub use patterns::Patterns;
@@ -35,6 +37,11 @@ pub struct Config {
     /// After loading, exactly the enabled upstreams.
     #[serde(serialize_with = "with_removed_ones")]
     pub upstreams: BTreeMap<Registry, Upstream>,
+    #[serde(skip)]
+    unset: by_hand::Unset,
+    /// Set for a command that was told no `cache.max_size`: the server's may be larger.
+    #[serde(skip)]
+    pub is_cap_a_guess: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -14,7 +14,7 @@ use super::{
     Event, Request, session,
     wire::{Frame, at_socket},
 };
-use crate::{cache::Cache, config::Config, store::InUse};
+use crate::{cache::Cache, config::Config, store::InUse, text};
 
 /// A server holds the directory for a moment before it listens, and after it has stopped.
 const STARTUP_PATIENCE: Duration = Duration::from_secs(10);
@@ -53,6 +53,7 @@ impl Session {
         download: &mut dyn Write,
         on_event: &mut dyn FnMut(Event) -> Result<()>,
     ) -> Result<()> {
+        self.check_cap(request)?;
         let request = Frame::json(request)?.encode();
         let result = std::thread::scope(|scope| {
             // Beside the reading, since events come while the archive is still going out.
@@ -72,6 +73,22 @@ impl Session {
             runtime.block_on(cache.close());
         }
         result
+    }
+
+    /// A cache that is over the cap was filled under another, and the first byte added would evict the difference.
+    fn check_cap(&self, request: &Request) -> Result<()> {
+        let (Some((cache, _)), Request::Warm { .. } | Request::Pin(_) | Request::Import { .. }) = (&self.own, request)
+        else {
+            return Ok(());
+        };
+        let (used, cap) = (cache.store.used(), cache.store.max_size());
+        ensure!(
+            used <= cap,
+            "the cache holds {}, more than this command's cache.max_size ({}); give it the server's --config, or start the server",
+            text::size(used),
+            text::size(cap)
+        );
+        Ok(())
     }
 
     fn open_store(config: &Arc<Config>, runtime: &Handle) -> Result<Self> {

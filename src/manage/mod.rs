@@ -2,6 +2,7 @@
 //!
 //! They always run where the store is open: in the server, or else in the command's own process.
 
+mod attachments;
 mod client;
 mod document;
 mod images;

@@ -9,6 +9,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 
 use super::{
+    Event, attachments,
     inventory::{self, inventory},
     session::Reporter,
     warm::describe,
@@ -39,6 +40,10 @@ pub async fn export(cache: &Cache, images: &[Image], reporter: &Reporter) -> Res
             content: cached.tree.whole.clone(),
         });
     }
+    for name in attachments::left_out(cache, &inventory, &packed).await? {
+        let remark = format!("the signature or other referrer {name} is left out; name it to export it too");
+        reporter.send(Event::Remark(remark)).await;
+    }
     let content: BTreeMap<_, _> = packed.iter().flat_map(|image| image.content.clone()).collect();
     let _leases: Vec<_> = content.keys().map(|digest| cache.store.lease(digest)).collect();
     let (tally, size) = (Arc::new(Tally::default()), content.values().sum());
@@ -64,6 +69,7 @@ pub async fn import(
     }
     let sizes: BTreeMap<_, _> = blobs.iter().map(|(digest, record)| (digest.clone(), record.size)).collect();
     cache.check_room(&sizes)?;
+    cache.check_guessed_cap(&sizes)?;
     let _leases: Vec<_> = sizes.keys().map(|digest| cache.store.lease(digest)).collect();
     for image in &images {
         // Undated, so that a mirror which can ask the upstream does so at the first pull.

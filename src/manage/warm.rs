@@ -6,6 +6,7 @@ use anyhow::{Result, bail};
 use futures_util::{StreamExt, stream};
 
 use super::{
+    Event,
     inventory::{self, inventory},
     session::Reporter,
 };
@@ -39,12 +40,18 @@ async fn warm_one(
         }
         anyhow::Ok(gathered)
     };
-    let (note, gathered) = match reporter.showing(&image.to_string(), &tally, fetch).await {
-        Ok(gathered) => (Ok(describe(&gathered.pin, pin)), Some(gathered)),
-        Err(error) => (Err(error), None),
+    let subject = image.to_string();
+    let result = reporter.showing(&subject, &tally, fetch).await;
+    let event = match &result {
+        Ok(Gathered { pin: held, is_stale: true, .. }) => Event::Stale {
+            subject,
+            note: format!("{}, as last seen: the upstream did not confirm it", describe(held, pin)),
+        },
+        Ok(gathered) => Event::Done { subject, note: describe(&gathered.pin, pin) },
+        Err(error) => Event::Failed { subject, cause: format!("{error:#}") },
     };
-    reporter.finished(image, note).await;
-    gathered
+    reporter.send(event).await;
+    result.ok()
 }
 
 /// Pins what is cached of an image as it is, and fetches one that is not whole.

@@ -42,6 +42,13 @@ pub enum Event {
         subject: String,
         note: String,
     },
+    /// Finished, but with what was last seen of it.
+    Stale {
+        subject: String,
+        note: String,
+    },
+    /// Something to know that is no result.
+    Remark(String),
     Failed {
         subject: String,
         cause: String,

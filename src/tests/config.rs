@@ -55,6 +55,24 @@ fn no_file_gives_the_documented_defaults() {
 }
 
 #[test]
+fn a_command_takes_the_services_directory_only_over_a_default_that_was_never_used() {
+    for (used, file, expected) in [
+        (&["service"][..], "", "service"),
+        (&[], "", "pullthru"),
+        (&["service", "pullthru"], "", "pullthru"),
+        (&["service"], "data_dir = '/chosen'", "/chosen"),
+    ] {
+        let root = tempfile::tempdir().unwrap();
+        for folder in used.iter().map(|name| root.path().join(name)) {
+            std::fs::create_dir(&folder).unwrap();
+            std::fs::write(folder.join("format"), "1").unwrap();
+        }
+        let config = load(file, &[("XDG_DATA_HOME", root.path().to_str().unwrap())], &[]).unwrap();
+        assert_eq!(*config.for_command(&root.path().join("service")).data_dir, root.path().join(expected));
+    }
+}
+
+#[test]
 fn a_flag_beats_a_variable_which_beats_the_file() {
     let layer = || option::of(1..=32usize);
     for_all((layer(), layer(), layer()), |(file, variable, flag)| {
