@@ -1,10 +1,12 @@
 //! What the fuzz targets and benches reach for. Not a stable interface.
 
 pub use crate::{
-    cache::Locator,
-    config::{HostList, Patterns, Proxy, Sources},
+    archive::{decompressed, inspect as inspect_archive},
+    cache::{Image, Locator},
+    config::{BucketUrl, HostList, Patterns, Proxy, Sources},
     egress::{Target, tunnel::open as open_tunnel},
-    oci::{Algorithm, ByteRange, ContentRange, Digest, Manifest, Name, Reference, Registry, Repository},
+    manage::parse_images,
+    oci::{Algorithm, ByteRange, ContentRange, Digest, Manifest, Name, Platform, Reference, Registry, Repository},
     server::{
         htpasswd::Table as Htpasswd,
         intercept::parse as parse_connect,
