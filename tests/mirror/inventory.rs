@@ -1,6 +1,10 @@
 //! `ls`, `rm` and `verify`.
 
-use std::fs;
+use std::{
+    fs,
+    io::{BufRead, BufReader},
+    process::Stdio,
+};
 
 use serde_json::json;
 
@@ -86,6 +90,34 @@ fn rm_refuses_a_pinned_image() {
         site.run(&["rm", name]).assert_fails(&["pullthru unpin docker.io/acme/app:latest"]);
     }
     assert!(is_whole(&site, &image));
+}
+
+#[test]
+fn a_short_name_stays_with_its_registry_until_its_last_image_is_removed() {
+    let site = Site::with("routing.search = ['docker.io', 'quay.io']");
+    let [ours, _] = ["1", "2"].map(|tag| site.quay.push_image(APP, tag, Image::small()));
+    warm(&site, &["acme/app:1"]).assert_ok();
+    warm(&site, &["acme/app:2"]).assert_ok();
+    let (strangers, mirror) = (site.hub.push_image(APP, "1", Image::small()), site.serve());
+    site.run(&["rm", "acme/app:2"]).assert_ok();
+    mirror.get(&tag(APP, "1")).assert_is(&ours.manifest);
+    site.run(&["rm", "acme/app:1"]).assert_ok();
+    eventually("the name is searched for again", || mirror.get(&tag(APP, "1")).body == strangers.manifest.bytes);
+}
+
+#[test]
+fn rm_spares_the_blobs_that_a_running_warm_holds() {
+    let site = Site::new();
+    let (image, _, _mirror) = (site.hub.image(APP), site.quay.image(APP), site.serve());
+    let gate = site.quay.hold(BlobGet);
+    let arguments = ["warm", "--platform", "all", APP, "quay.io/acme/app"];
+    let mut warming = site.command(&arguments).stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(warming.stdout.take().unwrap()).lines();
+    assert_mentions(&lines.next().unwrap().unwrap(), &["ok    acme/app:latest"]);
+    site.run(&["rm", APP]).assert_ok();
+    let is_kept = image.blobs().all(|blob| site.stored(blob).is_some());
+    gate.open();
+    assert!(warming.wait().unwrap().success() && is_kept);
 }
 
 #[test]

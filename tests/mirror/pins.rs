@@ -1,6 +1,7 @@
 //! Images that stay.
 
 use crate::{
+    archives::{export, import},
     operator::{is_whole, listed, stopped_and_running, warm},
     support::*,
 };
@@ -85,5 +86,49 @@ fn pinning_another_platform_keeps_the_first() {
         site.run(&["warm", "--pin", "--platform", &image.platform, APP]).assert_ok();
     }
     crowd(&site, &site.serve());
+    assert!(index.images.iter().all(|image| is_whole(&site, image)));
+}
+
+#[test]
+fn the_pinned_image_is_served_in_place_of_a_successor_that_is_not_whole() {
+    for is_offline in [false, true] {
+        let site = Site::with(SMALL_CACHE);
+        let (old, mirror) = (site.hub.image(APP), site.serve());
+        warm(&site, &["--pin", APP]).assert_ok();
+        let hollow = site.hub.push_manifest(APP, "latest", Image::small().manifest);
+        mirror.get(&tag(APP, "latest")).assert_is(&hollow);
+        mirror.await_log(&["the pin of", "stays with"]);
+        mirror.stop();
+        site.hub.go_down();
+        site.set(&format!("cache.offline = {is_offline}")).serve().pull(APP, &old);
+    }
+}
+
+#[test]
+fn importing_another_platform_widens_a_pin() {
+    let (near, far) = (Site::new(), Site::with(SMALL_CACHE));
+    let index = near.hub.push_index(APP, "latest", Index::of_platforms(&["linux/amd64", "linux/arm64"]));
+    for image in &index.images {
+        near.run(&["warm", "--platform", &image.platform, APP]).assert_ok();
+        import(&far, &export(&near, &[APP]), &["--pin"]).assert_ok();
+        near.run(&["rm", APP]).assert_ok();
+    }
+    crowd(&far, &far.serve());
+    assert!(index.images.iter().all(|image| is_whole(&far, image)));
+}
+
+#[test]
+fn two_platforms_that_are_pinned_at_once_both_stay() {
+    let site = Site::with(SMALL_CACHE);
+    let index = site.hub.push_index(APP, "latest", Index::of_platforms(&["linux/amd64", "linux/arm64"]));
+    let (mirror, gate) = (site.serve(), site.hub.hold_next_at(BlobGet, 1));
+    std::thread::scope(|scope| {
+        let slow = scope.spawn(|| warm(&site, &["--pin", APP]));
+        gate.await_arrivals(1);
+        site.run(&["warm", "--pin", "--platform", "linux/arm64", APP]).assert_ok();
+        gate.open();
+        slow.join().unwrap().assert_ok();
+    });
+    crowd(&site, &mirror);
     assert!(index.images.iter().all(|image| is_whole(&site, image)));
 }
