@@ -109,6 +109,10 @@ pub fn main() -> ExitCode {
 }
 
 fn run(Cli { command, settings }: Cli) -> Result<()> {
+    // A shell runs this at every start, so a bad configuration must not fail it.
+    if let Command::Completions { shell } = command {
+        return print_completions(shell);
+    }
     let config = Arc::new(match command {
         Command::Serve | Command::Config => settings.load()?,
         _ => settings.load()?.for_command(SERVICE_DATA_DIR.as_ref()),
@@ -139,12 +143,14 @@ fn run(Cli { command, settings }: Cli) -> Result<()> {
         Command::Import(options) => import::run(&config, &options),
         Command::Trim(options) => block_on(trim::run(&config, options)),
         Command::Health => block_on(health::run(&config)),
-        Command::Completions { shell } => {
-            let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Cli::command(), "pullthru", &mut script);
-            print(script)
-        }
+        Command::Completions { shell } => print_completions(shell),
     }
+}
+
+fn print_completions(shell: clap_complete::Shell) -> Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "pullthru", &mut script);
+    print(script)
 }
 
 impl Settings {
