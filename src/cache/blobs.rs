@@ -73,6 +73,9 @@ impl Cache {
 
     pub(super) async fn stored(&self, digest: &Digest) -> Option<Stored> {
         let digest = self.store.contains(digest).then(|| digest.clone())?;
+        if let Some(stored) = self.store.get_if_resident(&digest) {
+            return Some(stored);
+        }
         self.try_on_disk("open a blob", move |store| store.get(&digest)).await?
     }
 

@@ -92,7 +92,7 @@ impl Cache {
     }
 
     /// Whoever holds it.
-    async fn stored_manifest(&self, digest: &Digest) -> Option<(Manifest, Arc<Record>)> {
+    async fn stored_manifest(&self, digest: &Digest) -> Option<(Manifest, Record)> {
         let digest = self.store.contains(digest).then(|| digest.clone())?;
         self.try_on_disk("read a manifest", move |store| store.manifest(&digest)).await?
     }

@@ -1,17 +1,16 @@
 //! Logs on stderr that never make a request wait.
 
+mod access;
 mod sink;
 
 use std::io::IsTerminal;
 
+pub use access::Access;
 pub use sink::flush;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::{Layer, filter::Targets, fmt, layer::SubscriberExt, util::SubscriberInitExt};
 
 use crate::config::{Log, LogFormat, LogLevel};
-
-/// The target of the one line that each request leaves.
-pub const ACCESS: &str = "access";
 
 pub fn init(settings: &Log) {
     let level = match settings.level {
@@ -21,9 +20,10 @@ pub fn init(settings: &Log) {
         LogLevel::Debug => LevelFilter::DEBUG,
     };
     // Libraries stay silent: their debug output holds signed links and headers.
-    let targets = Targets::new()
-        .with_target(env!("CARGO_CRATE_NAME"), level)
-        .with_target(ACCESS, if settings.access { level } else { LevelFilter::OFF });
+    let targets = Targets::new().with_target(env!("CARGO_CRATE_NAME"), level);
+    if settings.access && level >= LevelFilter::INFO {
+        access::FORMAT.get_or_init(|| settings.format);
+    }
     let lines = fmt::layer().with_writer(sink::start()).with_target(false);
     let lines = match settings.format {
         LogFormat::Text => lines.with_ansi(wants_colour(&std::io::stderr())).boxed(),

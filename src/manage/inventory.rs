@@ -49,7 +49,7 @@ pub struct Cached {
 /// The store, as one repository sees it.
 struct View<'a> {
     store: &'a Store,
-    manifests: &'a HashMap<Digest, (Arc<Manifest>, Arc<Record>)>,
+    manifests: &'a HashMap<Digest, (Arc<Manifest>, Record)>,
     repository: &'a Repository,
 }
 

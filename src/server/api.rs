@@ -37,7 +37,8 @@ const OCTETS: HeaderValue = HeaderValue::from_static("application/octet-stream")
 
 pub async fn handle(server: Arc<Server>, client: Arc<Client>, request: Request<Incoming>) -> Response<Body> {
     let (request, _) = request.into_parts();
-    let mut visit = Visit {
+    let _waiting = client.waiting();
+    let mut visit = Box::new(Visit {
         request: client.request(),
         started: Instant::now(),
         method: request.method.clone(),
@@ -47,7 +48,7 @@ pub async fn handle(server: Arc<Server>, client: Arc<Client>, request: Request<I
         outcome: None,
         error: None,
         sent: 0,
-    };
+    });
     let mut reply = answer(&server, &client, &request, &mut visit).await.unwrap_or_else(|problem| {
         let reply = problem.reply();
         visit.error = Some(problem.message);

@@ -16,7 +16,7 @@ use tokio_util::sync::ReusableBoxFuture;
 use super::connection::Counted;
 use crate::{
     cache::{Blob, Error, Outcome},
-    logging::ACCESS,
+    logging::Access,
     metrics::METRICS,
 };
 
@@ -24,12 +24,14 @@ use crate::{
 pub struct Body {
     content: Content,
     remaining: u64,
-    pub visit: Option<Visit>,
+    pub visit: Option<Box<Visit>>,
 }
+
+type Read = (Box<Blob>, Result<Option<Bytes>, Error>);
 
 enum Content {
     Whole(Bytes),
-    Stream { next: ReusableBoxFuture<'static, (Box<Blob>, Result<Option<Bytes>, Error>)>, waiting: Option<Counted> },
+    Stream { next: ReusableBoxFuture<'static, Read>, waiting: Option<Counted> },
 }
 
 /// One request, from its arrival to its reply's last byte.
@@ -66,7 +68,7 @@ impl From<Blob> for Body {
     }
 }
 
-async fn read(mut blob: Box<Blob>) -> (Box<Blob>, Result<Option<Bytes>, Error>) {
+async fn read(mut blob: Box<Blob>) -> Read {
     let bytes = blob.next().await;
     (blob, bytes)
 }
@@ -96,6 +98,7 @@ impl hyper::body::Body for Body {
         *remaining -= length;
         if let Some(visit) = visit {
             visit.sent += length;
+            METRICS.served_bytes.with_label_values(&[visit.cache_label()]).inc_by(length);
             visit.request.client().note_progress();
             if let Err(error) = &piece {
                 visit.error = Some(error.to_string());
@@ -113,31 +116,36 @@ impl hyper::body::Body for Body {
     }
 }
 
-impl Drop for Visit {
-    fn drop(&mut self) {
-        let elapsed = self.started.elapsed();
-        // nginx's code for a client that did not wait.
-        let status = self.status.as_ref().map_or("499", StatusCode::as_str);
-        let cache = match self.outcome {
+impl Visit {
+    fn cache_label(&self) -> &'static str {
+        match self.outcome {
             Some(Outcome::Hit) => "hit",
             Some(Outcome::Revalidated) => "revalidated",
             Some(Outcome::Stale) => "stale",
             Some(Outcome::Miss) => "miss",
             None => "none",
-        };
+        }
+    }
+}
+
+impl Drop for Visit {
+    fn drop(&mut self) {
+        let elapsed = self.started.elapsed();
+        // nginx's code for a client that did not wait.
+        let status = self.status.as_ref().map_or("499", StatusCode::as_str);
+        let cache = self.cache_label();
         METRICS.requests.with_label_values(&[self.kind, status, cache]).inc();
         METRICS.request_duration.with_label_values(&[self.kind]).observe(elapsed.as_secs_f64());
-        METRICS.served_bytes.with_label_values(&[cache]).inc_by(self.sent);
-        tracing::info!(
-            target: ACCESS,
-            client = %self.request.client().address,
-            method = %self.method,
-            path = %self.uri.path_and_query().map_or("", |path| path.as_str()),
-            status = self.status.map_or(499, |status| status.as_u16()),
-            cache = %cache,
-            bytes = self.sent,
-            micros = elapsed.as_micros() as u64,
-            error = self.error.as_deref(),
-        );
+        Access {
+            client: &self.request.client().address,
+            method: self.method.as_str(),
+            path: self.uri.path_and_query().map_or("", |path| path.as_str()),
+            status: self.status.map_or(499, |status| status.as_u16()),
+            cache,
+            bytes: self.sent,
+            micros: elapsed.as_micros() as u64,
+            error: self.error.as_deref(),
+        }
+        .log();
     }
 }

@@ -1,7 +1,6 @@
 //! One client's connection: its handshake, its HTTP, and the timeouts that end it.
 
 use std::{
-    convert::Infallible,
     net::IpAddr,
     pin::pin,
     sync::{
@@ -11,6 +10,7 @@ use std::{
     time::Duration,
 };
 
+use futures_util::FutureExt;
 use hyper::{Request, Response, body::Incoming, service::service_fn};
 use hyper_util::{
     rt::{TokioExecutor, TokioIo},
@@ -25,7 +25,7 @@ use tokio::{
 use tokio_rustls::TlsAcceptor;
 use tracing::debug;
 
-use super::{Role, Server, admin, api, body::Body, intercept};
+use super::{Role, Server, admin, api, batch::Batched, body::Body, intercept};
 use crate::{metrics::METRICS, task::Budget};
 
 /// Limits a request's head, and how much of a reply hyper takes before the socket has.
@@ -35,7 +35,8 @@ static TLS_BUFFERS: Budget = Budget::new(16 << 20, 32 << 10, 512 << 10);
 
 /// What a connection's requests share.
 pub struct Client {
-    pub address: IpAddr,
+    /// As text, since that is how every request logs it.
+    pub address: String,
     /// The CONNECT that this connection came through.
     pub intercepted: Option<intercept::Intercepted>,
     /// Requests whose replies have not ended.
@@ -69,7 +70,11 @@ where
     match server.draining.run_until_cancelled(handshake).await {
         Some(Ok(Ok(mut stream))) => {
             stream.get_mut().1.set_buffer_limit(Some(share.bytes()));
-            serve_http(server, stream, client, api::handle).await;
+            if stream.get_ref().1.alpn_protocol() == Some(b"h2") {
+                serve_http(server, Batched::new(stream), client, api::handle).await;
+            } else {
+                serve_http(server, stream, client, api::handle).await;
+            }
         }
         Some(Ok(Err(error))) => debug!(client = %client.address, "the TLS handshake failed: {error}"),
         Some(Err(_)) | None => {}
@@ -86,14 +91,7 @@ async fn serve_http<S, F>(
     F: Future<Output = Response<Body>> + Send + 'static,
 {
     let client = Arc::new(client);
-    let service = service_fn(|request| {
-        let waiting = client.waiting();
-        let reply = handle(server.clone(), client.clone(), request);
-        async move {
-            let _waiting = waiting;
-            Ok::<_, Infallible>(reply.await)
-        }
-    });
+    let service = service_fn(|request| handle(server.clone(), client.clone(), request).never_error());
     let mut builder = auto::Builder::new(TokioExecutor::new());
     builder.http1().max_buf_size(MAX_HEAD).header_read_timeout(None);
     builder
@@ -121,7 +119,7 @@ async fn serve_http<S, F>(
 
 impl Client {
     pub fn new(address: IpAddr, intercepted: Option<intercept::Intercepted>) -> Self {
-        Self { address, intercepted, requests: 0.into(), waiting: 0.into(), moved: false.into() }
+        Self { address: address.to_string(), intercepted, requests: 0.into(), waiting: 0.into(), moved: false.into() }
     }
 
     pub fn request(self: &Arc<Self>) -> Counted {

@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     egress::{Connection, Target},
-    logging::ACCESS,
+    logging::Access,
     oci::Registry,
     upstream::Login,
 };
@@ -45,6 +45,7 @@ pub async fn serve(server: &Arc<Server>, stream: TcpStream, address: IpAddr) {
     let reading = timeout(server.config.limits.handshake_timeout.0, read_head(&mut stream));
     let Some(Ok(Some(head))) = server.draining.run_until_cancelled(reading).await else { return };
     let connect = parse(&head);
+    let started = std::time::Instant::now();
     let path = connect.as_ref().map(|connect| connect.target.authority()).unwrap_or_default();
     let destination = match connect {
         Ok(connect) => open(server, connect).await,
@@ -53,7 +54,18 @@ pub async fn serve(server: &Arc<Server>, stream: TcpStream, address: IpAddr) {
     let problem = destination.as_ref().err();
     let (status, error) =
         (problem.map_or(200, |problem| problem.status.as_u16()), problem.map(|problem| problem.message.as_str()));
-    tracing::info!(target: ACCESS, client = %address, method = %"CONNECT", path = %path, status, error);
+    let micros = started.elapsed().as_micros() as u64;
+    Access {
+        client: &address.to_string(),
+        method: "CONNECT",
+        path: &path,
+        status,
+        cache: "none",
+        bytes: 0,
+        micros,
+        error,
+    }
+    .log();
 
     let reply = problem.map_or_else(|| "HTTP/1.1 200 Connection established\r\n\r\n".to_owned(), refusal);
     match (stream.write_all(reply.as_bytes()).await, destination) {

@@ -2,6 +2,7 @@
 
 mod admin;
 mod api;
+mod batch;
 mod body;
 mod connection;
 pub(crate) mod htpasswd;
@@ -34,6 +35,8 @@ use crate::{
 };
 
 const RELOAD_EVERY: Duration = Duration::from_secs(2);
+
+type Listeners = Vec<(Role, tokio::net::TcpListener)>;
 
 /// What every connection shares.
 pub struct Server {
@@ -87,7 +90,7 @@ impl Server {
         Some(format!("pullthru setup containerd --url https://{authority} --ca-fingerprint {fingerprint} --write"))
     }
 
-    fn open(config: Arc<Config>) -> Result<(Arc<Self>, Vec<(Role, tokio::net::TcpListener)>)> {
+    fn open(config: Arc<Config>) -> Result<(Arc<Self>, Listeners)> {
         let users = Users::open(&config)?;
         let cache = Cache::open(config.clone())?;
         let certificates = Certificates::open(config.clone())?;

@@ -193,12 +193,12 @@ impl Ingest {
         self.file.sync_data()?;
         record.size = self.state.lock().size;
         let _guard = store.guard(digest);
-        if let Some(earlier) = store.read_record(digest)? {
-            record.absorb(Record::clone(&earlier));
+        if let Some(earlier) = store.record(digest)? {
+            record.absorb(earlier);
         }
         let (size, is_manifest) = (record.size, record.media_type.is_some());
         let placed = store
-            .write_record(digest, record)
+            .write_record(digest, &record)
             .and_then(|()| layout::rename(&store.layout.partial(digest), &store.layout.blob(digest)));
         placed.inspect_err(|_| drop(store.unlink(digest)))?;
         store.ledger.insert(digest, size, is_manifest);

@@ -32,12 +32,14 @@ use tracing::warn;
 
 use crate::oci::{Digest, MAX_MANIFEST_SIZE, Manifest};
 
+/// Room for a few hundred holders.
+const USUAL_RECORD: usize = 16 << 10;
+
 pub struct Store {
     layout: Layout,
     max_size: u64,
     ledger: Arc<ledger::Ledger>,
     index: index::Index,
-    records: record::Records,
     /// Serialise changes to one blob's files, or to one name's.
     stripes: [Mutex<()>; 256],
     /// Held while deciding what fits, so that two newcomers do not count on the same space.
@@ -51,7 +53,7 @@ pub struct Store {
 /// A verified blob, open for reading and safe from eviction.
 pub struct Stored {
     pub file: Arc<File>,
-    pub record: Arc<Record>,
+    pub record: Record,
     pub lease: Lease,
 }
 
@@ -65,7 +67,6 @@ impl Store {
             max_size,
             ledger: Arc::default(),
             index,
-            records: record::Records::new(),
             stripes: std::array::from_fn(|_| Mutex::new(())),
             room: Mutex::new(()),
             puts: std::array::from_fn(|_| Mutex::new(())),
@@ -116,17 +117,18 @@ impl Store {
             return Ok(None);
         }
         let lease = self.lease(digest);
-        let open = |record: Option<Arc<Record>>| -> io::Result<Option<(File, Arc<Record>)>> {
+        let open = || -> io::Result<Option<(File, Record)>> {
+            let record = self.record(digest)?;
             let Some((file, record)) = layout::if_present(File::open(self.layout.blob(digest)))?.zip(record) else {
                 return Ok(None);
             };
             Ok((file.metadata()?.len() == record.size).then_some((file, record)))
         };
-        let mut opened = open(self.record(digest)?)?;
+        let mut opened = open()?;
         if opened.is_none() {
             // Under the lock, because what looked like damage may have been an eviction and a refill.
             let _guard = self.guard(digest);
-            opened = open(self.read_record(digest)?)?;
+            opened = open()?;
             if opened.is_none() && self.contains(digest) {
                 warn!("the files of {digest} are missing or cut short; it will be fetched again");
                 self.unlink(digest)?;
@@ -135,8 +137,17 @@ impl Store {
         Ok(opened.map(|(file, record)| Stored { file: Arc::new(file), record, lease }))
     }
 
+    /// Like [`Self::get`], if the kernel has all that it takes in memory. Does not block.
+    pub fn get_if_resident(&self, digest: &Digest) -> Option<Stored> {
+        let lease = self.lease(digest);
+        let record = read_if_resident(&read::open_if_resident(&self.layout.record(digest))?, 0, USUAL_RECORD)?;
+        let record: Record = serde_json::from_slice(&record).ok()?;
+        let file = read::open_if_resident(&self.layout.blob(digest))?;
+        (file.metadata().ok()?.len() == record.size).then(|| Stored { file: Arc::new(file), record, lease })
+    }
+
     /// A small blob's content, checked against its digest.
-    pub fn get_bytes(&self, digest: &Digest, limit: usize) -> io::Result<Option<(Vec<u8>, Arc<Record>)>> {
+    pub fn get_bytes(&self, digest: &Digest, limit: usize) -> io::Result<Option<(Vec<u8>, Record)>> {
         let Some(stored) = self.get(digest)?.filter(|stored| stored.record.size <= limit as u64) else {
             return Ok(None);
         };
@@ -151,7 +162,7 @@ impl Store {
     }
 
     /// A stored manifest, checked against its digest.
-    pub fn manifest(&self, digest: &Digest) -> io::Result<Option<(Manifest, Arc<Record>)>> {
+    pub fn manifest(&self, digest: &Digest) -> io::Result<Option<(Manifest, Record)>> {
         let stored = self.get_bytes(digest, MAX_MANIFEST_SIZE)?;
         Ok(stored.and_then(|(bytes, record)| {
             let manifest = Manifest::parse(digest.clone(), Some(record.media_type.as_deref()?), bytes.into())?;
@@ -174,7 +185,6 @@ impl Store {
     fn unlink(&self, digest: &Digest) -> io::Result<()> {
         layout::if_present(std::fs::remove_file(self.layout.blob(digest)))?;
         self.ledger.remove(digest);
-        self.records.forget(digest);
         layout::if_present(std::fs::remove_file(self.layout.record(digest))).map(drop)
     }
 

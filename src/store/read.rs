@@ -4,11 +4,15 @@ use std::{
     fs::File,
     io::{self, IoSliceMut},
     os::unix::fs::FileExt,
+    path::Path,
 };
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use rustix::io::{ReadWriteFlags, preadv2};
+use rustix::{
+    fs::{CWD, Mode, OFlags, ResolveFlags, openat2},
+    io::{ReadWriteFlags, preadv2},
+};
 
 const SMALLEST_POOLED: usize = 16 << 10;
 const POOLED_PER_SIZE: usize = 16;
@@ -34,6 +38,11 @@ pub fn read_if_resident(file: &File, offset: u64, length: usize) -> Option<Bytes
     let target = &mut [IoSliceMut::new(&mut buffer.bytes[..length])];
     buffer.length = preadv2(file, target, offset, ReadWriteFlags::NOWAIT).ok().filter(|&read| read > 0)?;
     Some(Bytes::from_owner(buffer))
+}
+
+/// The file, if the kernel can find it without the disk. Never blocks. Always `None` before Linux 5.12.
+pub fn open_if_resident(path: &Path) -> Option<File> {
+    openat2(CWD, path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::CACHED).ok().map(File::from)
 }
 
 impl Buffer {

@@ -1,8 +1,7 @@
 //! The small file beside each blob: its size, its media type, and the repositories that hold it.
 
-use std::{io, sync::Arc};
+use std::io;
 
-use quick_cache::{Weighter, sync::Cache};
 use serde::{Deserialize, Serialize};
 
 use super::{Store, layout};
@@ -19,11 +18,6 @@ pub struct Record {
     pub media_type: Option<String>,
     pub holders: Vec<Repository>,
 }
-
-pub struct Records(Cache<Digest, Arc<Record>, ByHolders>);
-
-#[derive(Clone)]
-struct ByHolders;
 
 impl Record {
     pub fn is_held_by(&self, repository: &Repository) -> bool {
@@ -42,23 +36,9 @@ impl Record {
     }
 }
 
-impl Records {
-    pub fn new() -> Self {
-        Self(Cache::with_weighter(4096, 8 << 20, ByHolders))
-    }
-
-    pub fn forget(&self, digest: &Digest) {
-        self.0.remove(digest);
-    }
-}
-
 impl Store {
-    pub fn record(&self, digest: &Digest) -> io::Result<Option<Arc<Record>>> {
-        if let Some(record) = self.records.0.get(digest) {
-            return Ok(Some(record));
-        }
-        let _guard = self.guard(digest);
-        self.read_record(digest)
+    pub fn record(&self, digest: &Digest) -> io::Result<Option<Record>> {
+        layout::read_json(&self.layout.record(digest))
     }
 
     /// Notes that `holder` holds a stored blob, and its media type if it is a manifest there.
@@ -73,31 +53,17 @@ impl Store {
     /// Changes a stored blob's record. Does nothing for a blob that is gone.
     pub(super) fn amend(&self, digest: &Digest, change: impl FnOnce(&mut Record)) -> io::Result<()> {
         let _guard = self.guard(digest);
-        let Some(before) = self.read_record(digest)?.filter(|_| self.contains(digest)) else { return Ok(()) };
-        let mut record = Record::clone(&before);
+        let Some(before) = self.record(digest)?.filter(|_| self.contains(digest)) else { return Ok(()) };
+        let mut record = before.clone();
         change(&mut record);
         if record.media_type.is_some() {
             self.ledger.mark_manifest(digest);
         }
-        if record == *before { Ok(()) } else { self.write_record(digest, record) }
-    }
-
-    /// Needs the guard, or an older record could be cached over a newer one.
-    pub(super) fn read_record(&self, digest: &Digest) -> io::Result<Option<Arc<Record>>> {
-        let record = layout::read_json::<Record>(&self.layout.record(digest))?.map(Arc::new);
-        Ok(record.inspect(|record| self.records.0.insert(digest.clone(), record.clone())))
+        if record == before { Ok(()) } else { self.write_record(digest, &record) }
     }
 
     /// Needs the guard.
-    pub(super) fn write_record(&self, digest: &Digest, record: Record) -> io::Result<()> {
-        self.layout.write_json(&self.layout.record(digest), &record)?;
-        self.records.0.insert(digest.clone(), Arc::new(record));
-        Ok(())
-    }
-}
-
-impl Weighter<Digest, Arc<Record>> for ByHolders {
-    fn weight(&self, _: &Digest, record: &Arc<Record>) -> u64 {
-        256 + 128 * record.holders.len() as u64
+    pub(super) fn write_record(&self, digest: &Digest, record: &Record) -> io::Result<()> {
+        self.layout.write_json(&self.layout.record(digest), record)
     }
 }

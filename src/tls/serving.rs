@@ -33,8 +33,10 @@ pub struct Certificates {
     /// The last good pair from `tls.cert` and `tls.key`.
     supplied: ArcSwapOption<CertifiedKey>,
     /// Those files as last read, so that each change is acted on and logged once.
-    supplied_files: Mutex<Option<[Result<Vec<u8>, String>; 2]>>,
+    supplied_files: Mutex<Option<[FileContent; 2]>>,
 }
+
+type FileContent = Result<Vec<u8>, String>;
 
 /// What the CA has signed.
 struct Issued {

@@ -18,11 +18,13 @@ const TIMEOUT: Duration = Duration::from_secs(8);
 const REUSE_FOR: Duration = Duration::from_secs(300);
 const MAX_OUTPUT: u64 = 64 << 10;
 
+/// A helper's name, and the registry that it is asked about.
+type Question = (String, Registry);
 type Answer = Result<Option<Arc<Login>>, String>;
 
 pub struct Helpers {
-    answers: Cache<(String, Registry), (Instant, Option<Arc<Login>>)>,
-    running: Flights<(String, Registry), Answer>,
+    answers: Cache<Question, (Instant, Option<Arc<Login>>)>,
+    running: Flights<Question, Answer>,
 }
 
 #[derive(Deserialize)]
