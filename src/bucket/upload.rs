@@ -1,6 +1,6 @@
 //! Sends a blob to the bucket, in parts if it is large, and checks it against its digest on the way.
 
-use std::{fs::File, sync::Arc};
+use std::{fs::File, os::unix::fs::FileExt, sync::Arc};
 
 use bytes::Bytes;
 use object_store::{MultipartUpload, ObjectStoreExt, PutMode};
@@ -9,7 +9,6 @@ use super::{Bucket, Error, Key, blobs::CHUNK, in_time};
 use crate::{
     metrics::METRICS,
     oci::{Digest, Hasher},
-    store::read_at,
     task::blocking,
 };
 
@@ -19,7 +18,8 @@ const MAX_PARTS: u64 = 10_000;
 impl Bucket {
     /// Returns the checksums, or `None` if the local copy turns out to be damaged.
     pub(super) async fn upload(&self, digest: &Digest, file: Arc<File>, size: u64) -> Result<Option<Vec<u32>>, Error> {
-        let mut parts = Parts { file, size, offset: 0, hasher: Hasher::new(digest.algorithm()), checksums: Vec::new() };
+        let hasher = Hasher::new(digest.algorithm());
+        let mut parts = Parts { file, size, offset: 0, hasher, checksums: Vec::new(), last: Bytes::new() };
         if size <= SMALLEST_PART {
             let Some(whole) = parts.next().await.filter(|_| parts.hashes_to(digest)) else { return Ok(None) };
             self.put(&Key::blob(digest), whole, PutMode::Overwrite).await?;
@@ -54,6 +54,8 @@ struct Parts {
     offset: u64,
     hasher: Hasher,
     checksums: Vec<u32>,
+    /// Its memory serves again once it is sent. Allocators are slow to give back blocks of this size.
+    last: Bytes,
 }
 
 impl Parts {
@@ -74,15 +76,17 @@ impl Parts {
     async fn next(&mut self) -> Option<Bytes> {
         let (file, offset, mut hasher) = (self.file.clone(), self.offset, self.hasher.clone());
         let length = self.size.div_ceil(MAX_PARTS).next_multiple_of(CHUNK).max(SMALLEST_PART).min(self.size - offset);
+        let mut part = std::mem::take(&mut self.last).try_into_mut().unwrap_or_default();
         let read = blocking(move || {
-            let part = read_at(&file, offset, length as usize)?;
+            part.resize(length as usize, 0);
+            file.read_exact_at(&mut part, offset)?;
             hasher.update(&part);
             let checksums: Vec<_> = part.chunks(CHUNK as usize).map(crc32fast::hash).collect();
-            std::io::Result::Ok((part, hasher, checksums))
+            std::io::Result::Ok((part.freeze(), hasher, checksums))
         });
         let (part, hasher, checksums) =
             read.await.inspect_err(|error| tracing::warn!("cannot read a blob to upload it: {error}")).ok()?;
-        (self.offset, self.hasher) = (offset + length, hasher);
+        (self.offset, self.hasher, self.last) = (offset + length, hasher, part.clone());
         self.checksums.extend(checksums);
         Some(part)
     }
