@@ -21,15 +21,21 @@ use hyper_util::{
     client::legacy::{self, connect},
     rt::{TokioExecutor, TokioIo, TokioTimer},
 };
+use tokio::io::{AsyncReadExt, AsyncWrite, Take};
 
 use super::{Connection, Dialer, Error, Hop, Target, tunnel};
-use crate::text;
+use crate::{
+    task::{Budget, Share},
+    text,
+};
 
 /// Below the minute after which firewalls tend to forget a connection without telling either end.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(45);
 const IDLE_PER_HOST: usize = 32;
 /// Also the limit on a reply's headers.
 const READ_BUFFER: usize = 64 << 10;
+/// hyper grows a buffer for as long as reads fill it, so short reads keep a crowd's buffers small.
+static READS: Budget = Budget::new(4 << 20, 4 << 10, READ_BUFFER);
 
 pub type Client = Pool<Full<Bytes>>;
 
@@ -89,15 +95,23 @@ impl tower_service::Service<Uri> for Dialer {
         let (dialer, target) = (self.clone(), Target::of(&uri));
         Box::pin(async move {
             let forwarded = dialer.router.route(&target).forwarder(&target).is_some();
-            Ok(Pooled { io: TokioIo::new(dialer.connect(&target, &mut drop).await?), forwarded })
+            let connection = dialer.connect(&target, &mut drop).await?;
+            Ok(Pooled { io: TokioIo::new(connection.take(0)), share: READS.join(), forwarded })
         })
     }
 }
 
 pub struct Pooled {
-    io: TokioIo<Connection>,
+    io: TokioIo<Take<Connection>>,
+    share: Share,
     /// Requests on it go to a proxy, which needs their whole URL.
     forwarded: bool,
+}
+
+impl Pooled {
+    fn writer(&mut self) -> Pin<&mut Connection> {
+        Pin::new(self.io.inner_mut().get_mut())
+    }
 }
 
 impl connect::Connection for Pooled {
@@ -108,20 +122,22 @@ impl connect::Connection for Pooled {
 
 impl Read for Pooled {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: ReadBufCursor<'_>) -> Poll<io::Result<()>> {
+        let limit = self.share.bytes() as u64;
+        self.io.inner_mut().set_limit(limit);
         Pin::new(&mut self.io).poll_read(cx, buffer)
     }
 }
 
 impl Write for Pooled {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.io).poll_write(cx, bytes)
+        self.writer().poll_write(cx, bytes)
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.io).poll_flush(cx)
+        self.writer().poll_flush(cx)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.io).poll_shutdown(cx)
+        self.writer().poll_shutdown(cx)
     }
 }

@@ -38,6 +38,7 @@ const USUAL_RECORD: usize = 16 << 10;
 pub struct Store {
     layout: Layout,
     max_size: u64,
+    is_local: bool,
     ledger: Arc<ledger::Ledger>,
     index: index::Index,
     /// Serialise changes to one blob's files, or to one name's.
@@ -65,6 +66,7 @@ impl Store {
         let store = Self {
             layout,
             max_size,
+            is_local: read::is_local(root),
             ledger: Arc::default(),
             index,
             stripes: std::array::from_fn(|_| Mutex::new(())),
@@ -139,7 +141,7 @@ impl Store {
 
     /// Like [`Self::get`], if the kernel has all that it takes in memory. Does not block.
     pub fn get_if_resident(&self, digest: &Digest) -> Option<Stored> {
-        let lease = self.lease(digest);
+        let lease = self.is_local.then(|| self.lease(digest))?;
         let record = read_if_resident(&read::open_if_resident(&self.layout.record(digest))?, 0, USUAL_RECORD)?;
         let record: Record = serde_json::from_slice(&record).ok()?;
         let file = read::open_if_resident(&self.layout.blob(digest))?;

@@ -3,6 +3,7 @@
 use std::{
     fs::File,
     io::{self, IoSliceMut},
+    ops::Range,
     os::unix::fs::FileExt,
     path::Path,
 };
@@ -10,12 +11,14 @@ use std::{
 use bytes::Bytes;
 use parking_lot::Mutex;
 use rustix::{
-    fs::{CWD, Mode, OFlags, ResolveFlags, openat2},
+    fs::{CWD, Mode, OFlags, ResolveFlags, openat2, statfs},
     io::{ReadWriteFlags, preadv2},
 };
 
 const SMALLEST_POOLED: usize = 16 << 10;
 const POOLED_PER_SIZE: usize = 16;
+/// On AMD's Zen 3, the kernel's copy is several times slower to where malloc puts a large block: 16 bytes into a page.
+const ALIGNMENT: usize = 64;
 
 /// Spare buffers, by the logarithm of their size. The last one returned is the likeliest to be in the CPU's cache.
 static POOL: [Mutex<Vec<Box<[u8]>>>; 21] = [const { Mutex::new(Vec::new()) }; 21];
@@ -28,19 +31,26 @@ struct Buffer {
 /// Exactly `length` bytes. Blocks.
 pub fn read_at(file: &File, offset: u64, length: usize) -> io::Result<Bytes> {
     let mut buffer = Buffer::new(length);
-    file.read_exact_at(&mut buffer.bytes[..length], offset)?;
+    file.read_exact_at(buffer.as_mut(), offset)?;
     Ok(Bytes::from_owner(buffer))
 }
 
 /// Up to `length` bytes, if the kernel has them in memory. Never blocks, so it saves the trip to another thread.
 pub fn read_if_resident(file: &File, offset: u64, length: usize) -> Option<Bytes> {
     let mut buffer = Buffer::new(length);
-    let target = &mut [IoSliceMut::new(&mut buffer.bytes[..length])];
+    let target = &mut [IoSliceMut::new(buffer.as_mut())];
     buffer.length = preadv2(file, target, offset, ReadWriteFlags::NOWAIT).ok().filter(|&read| read > 0)?;
     Some(Bytes::from_owner(buffer))
 }
 
-/// The file, if the kernel can find it without the disk. Never blocks. Always `None` before Linux 5.12.
+/// Whether opening a known file there asks no server, as it does on NFS.
+pub fn is_local(folder: &Path) -> bool {
+    // ext4, XFS, Btrfs, tmpfs and overlayfs.
+    const LOCAL: [u32; 5] = [0xef53, 0x5846_5342, 0x9123_683e, 0x0102_1994, 0x794c_7630];
+    statfs(folder).is_ok_and(|filesystem| LOCAL.contains(&(filesystem.f_type as u32)))
+}
+
+/// A local file, if the kernel can find it without the disk. Never blocks. Always `None` before Linux 5.12.
 pub fn open_if_resident(path: &Path) -> Option<File> {
     openat2(CWD, path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::CACHED).ok().map(File::from)
 }
@@ -49,19 +59,32 @@ impl Buffer {
     fn new(length: usize) -> Self {
         let size = length.next_power_of_two();
         let spare = shelf(size).and_then(|shelf| shelf.lock().pop());
-        Self { bytes: spare.unwrap_or_else(|| vec![0; size].into()), length }
+        Self { bytes: spare.unwrap_or_else(|| vec![0; size + ALIGNMENT].into()), length }
+    }
+
+    fn span(&self) -> Range<usize> {
+        let start = self.bytes.as_ptr().addr().wrapping_neg() % ALIGNMENT;
+        start..start + self.length
     }
 }
 
 impl AsRef<[u8]> for Buffer {
     fn as_ref(&self) -> &[u8] {
-        &self.bytes[..self.length]
+        &self.bytes[self.span()]
+    }
+}
+
+impl AsMut<[u8]> for Buffer {
+    fn as_mut(&mut self) -> &mut [u8] {
+        let span = self.span();
+        &mut self.bytes[span]
     }
 }
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        if let Some(mut shelf) = shelf(self.bytes.len()).map(Mutex::lock).filter(|shelf| shelf.len() < POOLED_PER_SIZE)
+        if let Some(mut shelf) =
+            shelf(self.bytes.len() - ALIGNMENT).map(Mutex::lock).filter(|shelf| shelf.len() < POOLED_PER_SIZE)
         {
             shelf.push(std::mem::take(&mut self.bytes));
         }

@@ -1,5 +1,6 @@
 """Pulls through an empty cache. Every sample gets a new server."""
 
+import mmap
 import os
 import time
 from collections.abc import Callable
@@ -43,6 +44,7 @@ def large_blob(lab: Lab) -> list[Measure]:
         contenders: list[Contender] = [*everyone(lab, upstream), _direct(upstream)]
         for make in lab.alternate(contenders):
             with make() as server:
+                _touch_memory(2 * blob.size)
                 seconds = curl.download(server.endpoint, blob)
                 measure.add(server.name, blob.size / MIB / seconds)
             os.sync()  # The next contender should find the disk idle.
@@ -82,6 +84,12 @@ def capped(lab: Lab) -> list[Measure]:
                 seconds = _pull(server.endpoint, image)
                 measure.add(server.name, sum(_LAYER_MIB) / seconds)
     return [measure]
+
+
+def _touch_memory(size: int) -> None:
+    """A hypervisor takes back idle pages, and their next use costs more than TLS."""
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE
+    mmap.mmap(-1, size, flags=flags).close()
 
 
 def _direct(upstream: Upstream) -> Contender:
