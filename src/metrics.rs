@@ -1,10 +1,10 @@
 //! Prometheus metrics. Labels take values from the configuration or from fixed sets only.
 
-use std::sync::LazyLock;
+use std::{cell::RefCell, sync::LazyLock};
 
 use prometheus::{
-    HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder,
-    core::Collector,
+    Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
+    TextEncoder, core::Collector,
 };
 
 pub static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
@@ -12,9 +12,9 @@ pub static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
 const DURATION_BUCKETS: [f64; 12] = [0.001, 0.005, 0.025, 0.1, 0.25, 1., 2.5, 10., 25., 60., 300., 1800.];
 
 pub struct Metrics {
-    pub requests: IntCounterVec,
-    pub request_duration: HistogramVec,
-    pub served_bytes: IntCounterVec,
+    requests: IntCounterVec,
+    request_duration: HistogramVec,
+    served_bytes: IntCounterVec,
     pub connections: IntGauge,
     pub refused_connections: IntCounter,
     pub upstream_requests: IntCounterVec,
@@ -39,7 +39,32 @@ pub struct Metrics {
     registry: Registry,
 }
 
+/// What requests of one kind, status and outcome count in.
+pub struct Series {
+    pub requests: IntCounter,
+    pub duration: Histogram,
+    pub served_bytes: IntCounter,
+}
+
 impl Metrics {
+    /// Remembers each thread's series, since a lookup by labels takes a lock that all threads share.
+    pub fn count(&self, kind: &'static str, status: u16, cache: &'static str, count: impl FnOnce(&Series)) {
+        type Labels = (u16, &'static str, &'static str);
+        thread_local!(static KNOWN: RefCell<Vec<(Labels, Series)>> = const { RefCell::new(Vec::new()) });
+        KNOWN.with_borrow_mut(|known| match known.iter().find(|(labels, _)| *labels == (status, kind, cache)) {
+            Some((_, series)) => count(series),
+            None => {
+                let series = Series {
+                    requests: self.requests.with_label_values(&[kind, &status.to_string(), cache]),
+                    duration: self.request_duration.with_label_values(&[kind]),
+                    served_bytes: self.served_bytes.with_label_values(&[cache]),
+                };
+                count(&series);
+                known.push(((status, kind, cache), series));
+            }
+        });
+    }
+
     pub fn render(&self) -> String {
         TextEncoder::new().encode_to_string(&self.registry.gather()).unwrap_or_default()
     }

@@ -66,7 +66,7 @@ pub struct Cache {
 
 pub enum Content {
     Manifest(Arc<Manifest>),
-    Blob(Blob),
+    Blob(Box<Blob>),
     /// All that a `HEAD` needs, for which nothing is downloaded.
     BlobSize(u64),
     Page(Page),
@@ -141,9 +141,9 @@ impl Cache {
             Subject::Manifest(Reference::Digest(digest)) => wrap(Content::Manifest, self.manifest(pass, digest).await?),
             Subject::Blob(digest) if head => wrap(Content::BlobSize, Box::pin(self.blob_size(pass, digest)).await?),
             Subject::Blob(digest) => {
-                let blob = Box::pin(self.blob(pass, digest)).await?;
+                let (blob, outcome) = Box::pin(self.blob(pass, digest)).await?;
                 self.read_ahead_of(pass, digest);
-                wrap(Content::Blob, blob)
+                (Content::Blob(Box::new(blob)), outcome)
             }
             Subject::List(listing) => wrap(Content::Page, Box::pin(self.page(pass, listing)).await?),
         })

@@ -1,6 +1,11 @@
 //! The line that each request leaves. It bypasses `tracing`, whose formatter costs more than the cache lookup.
 
-use std::{cell::RefCell, io::Write, sync::OnceLock, time::SystemTime};
+use std::{
+    cell::RefCell,
+    io::Write,
+    sync::OnceLock,
+    time::{SystemTime, UNIX_EPOCH},
+};
 
 use serde::Serialize;
 
@@ -12,6 +17,8 @@ pub(super) static FORMAT: OnceLock<LogFormat> = OnceLock::new();
 
 thread_local! {
     static LINE: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
+    /// The last second that was formatted.
+    static SECOND: RefCell<(u64, String)> = const { RefCell::new((u64::MAX, String::new())) };
 }
 
 #[derive(Serialize)]
@@ -32,13 +39,17 @@ impl Access<'_> {
         let Some(format) = FORMAT.get() else { return };
         LINE.with_borrow_mut(|line| {
             line.clear();
-            let now = humantime::format_rfc3339_micros(SystemTime::now());
+            let now = SystemTime::now();
             // Neither a vector nor the sink refuses a write.
             let _ = match format {
-                LogFormat::Text => write!(line, "{now}  INFO").and_then(|()| self.write_text(line)),
+                LogFormat::Text => self.write_text(now, line),
                 LogFormat::Json => serde_json::to_writer(
                     &mut *line,
-                    &Stamped { timestamp: now.to_string(), level: "INFO", access: self },
+                    &Stamped {
+                        timestamp: humantime::format_rfc3339_micros(now).to_string(),
+                        level: "INFO",
+                        access: self,
+                    },
                 )
                 .map_err(Into::into),
             };
@@ -47,13 +58,15 @@ impl Access<'_> {
         });
     }
 
-    /// hyper lets no space or control character into a method or a path.
-    fn write_text(&self, line: &mut Vec<u8>) -> std::io::Result<()> {
+    /// hyper keeps ASCII's spaces and control characters out of a path, but not Unicode's.
+    fn write_text(&self, now: SystemTime, line: &mut Vec<u8>) -> std::io::Result<()> {
+        write_time(now, line);
         let [mut status, mut bytes, mut micros] = [itoa::Buffer::new(); 3];
+        let escaped = (!self.path.is_ascii()).then(|| self.path.escape_default().to_string());
         for (label, value) in [
-            (" client=", self.client),
+            ("  INFO client=", self.client),
             (" method=", self.method),
-            (" path=", self.path),
+            (" path=", escaped.as_deref().unwrap_or(self.path)),
             (" status=", status.format(self.status)),
             (" cache=", self.cache),
             (" bytes=", bytes.format(self.bytes)),
@@ -64,6 +77,20 @@ impl Access<'_> {
         }
         self.error.map_or(Ok(()), |error| write!(line, " error={error:?}"))
     }
+}
+
+fn write_time(now: SystemTime, line: &mut Vec<u8>) {
+    let elapsed = now.duration_since(UNIX_EPOCH).unwrap_or_default();
+    SECOND.with_borrow_mut(|(second, text)| {
+        if *second != elapsed.as_secs() {
+            *second = elapsed.as_secs();
+            *text = humantime::format_rfc3339_seconds(UNIX_EPOCH + elapsed).to_string().replace('Z', ".");
+        }
+        line.extend_from_slice(text.as_bytes());
+    });
+    // The leading 1 keeps the zeros.
+    line.extend_from_slice(&itoa::Buffer::new().format(1_000_000 + elapsed.subsec_micros()).as_bytes()[1..]);
+    line.push(b'Z');
 }
 
 #[derive(Serialize)]

@@ -87,7 +87,7 @@ impl FromStr for Name {
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
         const EXPECTED: &str = "expected up to 255 lower-case letters and digits, joined by . _ __ - or /";
-        if text.len() <= MAX_LENGTH && text.split('/').all(is_component) {
+        if text.len() <= MAX_LENGTH && text.as_bytes().split(|&byte| byte == b'/').all(is_component) {
             Ok(Self(text.into()))
         } else {
             Err(Invalid::new("repository name", text, EXPECTED))
@@ -143,8 +143,8 @@ impl fmt::Display for Repository {
 crate::text::as_text!(Registry, Name, Repository);
 
 fn split_port(authority: &str) -> (&str, Option<&str>) {
-    match authority.rsplit_once(':') {
-        Some((host, port)) if !port.contains(']') => (host, Some(port)),
+    match authority.bytes().enumerate().rfind(|(_, byte)| matches!(byte, b':' | b']')) {
+        Some((colon, b':')) => (&authority[..colon], Some(&authority[colon + 1..])),
         _ => (authority, None),
     }
 }
@@ -161,9 +161,11 @@ fn is_host(host: &str) -> bool {
     })
 }
 
-fn is_component(component: &str) -> bool {
-    let is_word = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
-    component.starts_with(is_word)
-        && component.ends_with(is_word)
-        && component.split(is_word).all(|gap| matches!(gap, "." | "_" | "__") || gap.bytes().all(|byte| byte == b'-'))
+fn is_component(component: &[u8]) -> bool {
+    let is_word = |byte: &u8| byte.is_ascii_lowercase() || byte.is_ascii_digit();
+    component.first().is_some_and(is_word)
+        && component.last().is_some_and(is_word)
+        && component
+            .split(is_word)
+            .all(|gap| matches!(gap, b"." | b"_" | b"__") || gap.iter().all(|&byte| byte == b'-'))
 }

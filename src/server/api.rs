@@ -1,15 +1,16 @@
 //! The registry API.
 
 use std::{
+    pin::pin,
     sync::Arc,
     time::{Duration, Instant},
 };
 
+use futures_util::future::poll_immediate;
 use hyper::{
     Method, Request, Response, StatusCode,
     body::Incoming,
     header::{self, HeaderName, HeaderValue},
-    http::request::Parts,
 };
 
 use super::{
@@ -36,13 +37,12 @@ const NAMESPACE: HeaderName = HeaderName::from_static("oci-namespace");
 const OCTETS: HeaderValue = HeaderValue::from_static("application/octet-stream");
 
 pub async fn handle(server: Arc<Server>, client: Arc<Client>, request: Request<Incoming>) -> Response<Body> {
-    let (request, _) = request.into_parts();
     let _waiting = client.waiting();
     let mut visit = Box::new(Visit {
         request: client.request(),
         started: Instant::now(),
-        method: request.method.clone(),
-        uri: request.uri.clone(),
+        method: request.method().clone(),
+        uri: request.uri().clone(),
         kind: "other",
         status: None,
         outcome: None,
@@ -55,7 +55,7 @@ pub async fn handle(server: Arc<Server>, client: Arc<Client>, request: Request<I
         reply
     });
     set(&mut reply, API_VERSION, HeaderValue::from_static("registry/2.0"));
-    if request.method == Method::HEAD {
+    if request.method() == Method::HEAD {
         *reply.body_mut() = Body::default();
     }
     visit.status = Some(reply.status());
@@ -66,10 +66,10 @@ pub async fn handle(server: Arc<Server>, client: Arc<Client>, request: Request<I
 async fn answer(
     server: &Server,
     client: &Client,
-    request: &Parts,
+    request: &Request<Incoming>,
     visit: &mut Visit,
 ) -> Result<Response<Body>, Problem> {
-    if !matches!(request.method, Method::GET | Method::HEAD) {
+    if !matches!(*request.method(), Method::GET | Method::HEAD) {
         let problem = Problem::new(
             StatusCode::METHOD_NOT_ALLOWED,
             "UNSUPPORTED",
@@ -78,9 +78,9 @@ async fn answer(
         return Err(problem.with(header::ALLOW, "GET, HEAD"));
     }
     let addressed = addressed_upstream(server, client, request);
-    let route = route::parse(request.uri.path(), request.uri.query().unwrap_or_default(), addressed)?;
+    let route = route::parse(request.uri().path(), request.uri().query().unwrap_or_default(), addressed)?;
     let login = request
-        .headers
+        .headers()
         .get(header::AUTHORIZATION)
         .and_then(|header| Login::from_header(header.as_bytes()))
         .map(Arc::new);
@@ -117,18 +117,18 @@ async fn answer(
     }
 }
 
-fn addressed_upstream<'a>(server: &'a Server, client: &'a Client, request: &Parts) -> Option<&'a Registry> {
+fn addressed_upstream<'a>(server: &'a Server, client: &'a Client, request: &Request<Incoming>) -> Option<&'a Registry> {
     if let Some(tunnel) = &client.intercepted {
         return Some(&tunnel.registry);
     }
-    let host = || request.headers.get(header::HOST)?.to_str().ok();
-    let authority = request.uri.authority().map(|authority| authority.as_str()).or_else(host)?;
+    let host = || request.headers().get(header::HOST)?.to_str().ok();
+    let authority = request.uri().authority().map(|authority| authority.as_str()).or_else(host)?;
     server.config.addressed_as(authority)
 }
 
 async fn answer_pull(
     server: &Server,
-    request: &Parts,
+    request: &Request<Incoming>,
     pull: &Pull,
     visitor: &Visitor,
     visit: &mut Visit,
@@ -140,11 +140,13 @@ async fn answer_pull(
         Subject::List(Listing { referrers_of: None, .. }) => "tags",
         Subject::List(_) => "referrers",
     };
-    let found =
-        tokio::time::timeout(DEADLINE, server.cache.get(locator, subject, request.method == Method::HEAD, visitor))
-            .await;
-    let (content, outcome) =
-        found.map_err(|_| too_slow(server, locator))?.map_err(|error| Problem::of(error, subject))?;
+    let mut lookup = pin!(server.cache.get(locator, subject, request.method() == Method::HEAD, visitor));
+    // A hit needs no timer.
+    let found = match poll_immediate(lookup.as_mut()).await {
+        Some(found) => found,
+        None => tokio::time::timeout(DEADLINE, lookup).await.map_err(|_| too_slow(server, locator))?,
+    };
+    let (content, outcome) = found.map_err(|error| Problem::of(error, subject))?;
     visit.outcome = Some(outcome);
     let mut reply = match content {
         Content::Manifest(manifest) => {
@@ -171,9 +173,9 @@ async fn answer_pull(
     Ok(reply)
 }
 
-fn blob_reply(request: &Parts, mut blob: Blob) -> Result<Response<Body>, Problem> {
+fn blob_reply(request: &Request<Incoming>, mut blob: Box<Blob>) -> Result<Response<Body>, Problem> {
     let size = blob.size;
-    let Some(range) = request.headers.get(header::RANGE).and_then(|range| ByteRange::parse(range.to_str().ok()?))
+    let Some(range) = request.headers().get(header::RANGE).and_then(|range| ByteRange::parse(range.to_str().ok()?))
     else {
         return Ok(reply::sized(StatusCode::OK, OCTETS, size, blob.into()));
     };
@@ -192,14 +194,14 @@ fn blob_reply(request: &Parts, mut blob: Blob) -> Result<Response<Body>, Problem
 }
 
 /// The next page is asked for by the same path and `ns` as this one, so it is routed the same way.
-fn page_reply(request: &Parts, pull: &Pull, page: Page) -> Response<Body> {
+fn page_reply(request: &Request<Incoming>, pull: &Pull, page: Page) -> Response<Body> {
     let is_referrers = matches!(pull.subject, Subject::List(Listing { referrers_of: Some(_), .. }));
     let mut reply = reply::whole(StatusCode::OK, if is_referrers { OCI_INDEX } else { JSON }, page.body);
     if let Some(next) = page.next {
         let mut query = form_urlencoded::Serializer::new(String::new());
         query.extend_pairs(form_urlencoded::parse(next.as_bytes()).filter(|(key, _)| key != "ns"));
         query.extend_pairs(pull.namespace.iter().map(|namespace| ("ns", namespace)));
-        set(&mut reply, header::LINK, format!("<{}?{}>; rel=\"next\"", request.uri.path(), query.finish()));
+        set(&mut reply, header::LINK, format!("<{}?{}>; rel=\"next\"", request.uri().path(), query.finish()));
     }
     if let Some(filters) = page.filters_applied {
         set(&mut reply, FILTERS_APPLIED, filters);

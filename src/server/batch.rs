@@ -1,6 +1,7 @@
-//! Sends several HTTP/2 frames in one system call.
+//! Holds small writes back until the connection's next turn.
 //!
-//! h2 flushes after every 16 KiB frame, which costs as much again as encrypting it.
+//! h2 flushes after every 16 KiB frame, which costs as much again as encrypting it. And when many small
+//! replies are due, answering all and then sending all keeps each kind of code in the CPU's caches.
 
 use std::{
     io::{self, IoSlice, Write},
@@ -11,30 +12,37 @@ use std::{
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_rustls::server::TlsStream;
 
+/// More would leave the CPU's cache before it is sent.
+const BATCH: usize = 128 << 10;
+
 pub struct Batched<S> {
     stream: TlsStream<S>,
-    /// Whether anything was written since the last flush, so that more is likely to follow.
+    held: usize,
+    /// Whether anything was held back since the last flush, so that more is likely to follow.
     is_busy: bool,
 }
 
 impl<S> Batched<S> {
     pub fn new(stream: TlsStream<S>) -> Self {
-        Self { stream, is_busy: false }
+        Self { stream, held: 0, is_busy: false }
     }
 }
 
 impl<S: AsyncRead + AsyncWrite + Unpin> AsyncWrite for Batched<S> {
-    /// Only encrypts, until the session's buffer is full.
     fn poll_write_vectored(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        self.is_busy = true;
-        match self.stream.get_mut().1.writer().write_vectored(slices)? {
-            0 => Pin::new(&mut self.stream).poll_write_vectored(cx, slices),
-            taken => Poll::Ready(Ok(taken)),
+        let fits = self.held + slices.iter().map(|slice| slice.len()).sum::<usize>() <= BATCH;
+        // The session's own writer only encrypts, and takes nothing once its buffer is full.
+        let taken = if fits { self.stream.get_mut().1.writer().write_vectored(slices)? } else { 0 };
+        if taken > 0 {
+            (self.held, self.is_busy) = (self.held + taken, true);
+            return Poll::Ready(Ok(taken));
         }
+        (self.held, self.is_busy) = (0, false);
+        Pin::new(&mut self.stream).poll_write_vectored(cx, slices)
     }
 
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
@@ -45,12 +53,13 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncWrite for Batched<S> {
         true
     }
 
-    /// A flush that follows a write is put off. h2 flushes whenever it is polled, so waking it ensures another.
+    /// A flush that follows a write is put off. hyper flushes whenever it is polled, so waking it ensures another.
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         if std::mem::take(&mut self.is_busy) {
             cx.waker().wake_by_ref();
             return Poll::Ready(Ok(()));
         }
+        self.held = 0;
         Pin::new(&mut self.stream).poll_flush(cx)
     }
 

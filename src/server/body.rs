@@ -60,10 +60,10 @@ impl From<Bytes> for Body {
     }
 }
 
-impl From<Blob> for Body {
-    fn from(blob: Blob) -> Self {
+impl From<Box<Blob>> for Body {
+    fn from(blob: Box<Blob>) -> Self {
         let remaining = blob.remaining();
-        let next = ReusableBoxFuture::new(read(Box::new(blob)));
+        let next = ReusableBoxFuture::new(read(blob));
         Self { content: Content::Stream { next, waiting: None }, remaining, visit: None }
     }
 }
@@ -98,7 +98,7 @@ impl hyper::body::Body for Body {
         *remaining -= length;
         if let Some(visit) = visit {
             visit.sent += length;
-            METRICS.served_bytes.with_label_values(&[visit.cache_label()]).inc_by(length);
+            METRICS.count(visit.kind, visit.code(), visit.cache_label(), |series| series.served_bytes.inc_by(length));
             visit.request.client().note_progress();
             if let Err(error) = &piece {
                 visit.error = Some(error.to_string());
@@ -117,6 +117,11 @@ impl hyper::body::Body for Body {
 }
 
 impl Visit {
+    /// 499 is nginx's code for a client that did not wait.
+    fn code(&self) -> u16 {
+        self.status.map_or(499, |status| status.as_u16())
+    }
+
     fn cache_label(&self) -> &'static str {
         match self.outcome {
             Some(Outcome::Hit) => "hit",
@@ -131,16 +136,16 @@ impl Visit {
 impl Drop for Visit {
     fn drop(&mut self) {
         let elapsed = self.started.elapsed();
-        // nginx's code for a client that did not wait.
-        let status = self.status.as_ref().map_or("499", StatusCode::as_str);
-        let cache = self.cache_label();
-        METRICS.requests.with_label_values(&[self.kind, status, cache]).inc();
-        METRICS.request_duration.with_label_values(&[self.kind]).observe(elapsed.as_secs_f64());
+        let (status, cache) = (self.code(), self.cache_label());
+        METRICS.count(self.kind, status, cache, |series| {
+            series.requests.inc();
+            series.duration.observe(elapsed.as_secs_f64());
+        });
         Access {
             client: &self.request.client().address,
             method: self.method.as_str(),
             path: self.uri.path_and_query().map_or("", |path| path.as_str()),
-            status: self.status.map_or(499, |status| status.as_u16()),
+            status,
             cache,
             bytes: self.sent,
             micros: elapsed.as_micros() as u64,

@@ -25,13 +25,13 @@ use tokio::{
 use tokio_rustls::TlsAcceptor;
 use tracing::debug;
 
-use super::{Role, Server, admin, api, batch::Batched, body::Body, intercept};
+use super::{Role, Server, admin, api, batch::Batched, body::Body, intercept, socket::Socket};
 use crate::{metrics::METRICS, task::Budget};
 
 /// Limits a request's head, and how much of a reply hyper takes before the socket has.
 pub const MAX_HEAD: usize = 32 << 10;
 const MAX_STREAMS: u32 = 128;
-static TLS_BUFFERS: Budget = Budget::new(16 << 20, 32 << 10, 512 << 10);
+static TLS_BUFFERS: Budget = Budget::new(8 << 20, 16 << 10, 512 << 10);
 
 /// What a connection's requests share.
 pub struct Client {
@@ -53,7 +53,7 @@ pub async fn serve(server: Arc<Server>, role: Role, stream: TcpStream, address: 
     METRICS.connections.inc();
     let client = Client::new(address, None);
     match role {
-        Role::Https => serve_tls(&server, server.tls.clone(), stream, client).await,
+        Role::Https => serve_tls(&server, server.tls.clone(), Socket(stream), client).await,
         Role::Intercept => Box::pin(intercept::serve(&server, stream, address)).await,
         Role::Http => Box::pin(serve_http(&server, stream, client, api::handle)).await,
         Role::Admin => Box::pin(serve_http(&server, stream, client, admin::handle)).await,
@@ -70,11 +70,7 @@ where
     match server.draining.run_until_cancelled(handshake).await {
         Some(Ok(Ok(mut stream))) => {
             stream.get_mut().1.set_buffer_limit(Some(share.bytes()));
-            if stream.get_ref().1.alpn_protocol() == Some(b"h2") {
-                serve_http(server, Batched::new(stream), client, api::handle).await;
-            } else {
-                serve_http(server, stream, client, api::handle).await;
-            }
+            serve_http(server, Batched::new(stream), client, api::handle).await;
         }
         Some(Ok(Err(error))) => debug!(client = %client.address, "the TLS handshake failed: {error}"),
         Some(Err(_)) | None => {}

@@ -10,6 +10,7 @@ pub(crate) mod intercept;
 mod listener;
 mod reply;
 pub(crate) mod route;
+mod socket;
 mod status;
 
 use std::{

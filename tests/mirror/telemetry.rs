@@ -75,6 +75,17 @@ fn json_logs_have_one_object_for_each_request() {
 }
 
 #[test]
+fn a_text_log_line_has_the_time_and_no_control_characters() {
+    let site = Site::new();
+    let (mirror, before) = (site.serve(), std::time::SystemTime::now());
+    mirror.get("/v2/?a\u{9b}b\u{2028}c").assert_status(200);
+    let line = mirror.await_log(&[r"INFO client=127.0.0.1 method=GET path=/v2/?a\u{9b}b\u{2028}c status=200"]);
+    let time = line.split(' ').next().unwrap();
+    assert_eq!(time.len(), "2000-01-01T00:00:00.000000Z".len(), "{line}");
+    assert!((before..std::time::SystemTime::now()).contains(&humantime::parse_rfc3339(time).unwrap()), "{line}");
+}
+
+#[test]
 fn the_access_log_can_be_turned_off() {
     let site = Site::with("log.access = false");
     let (image, mirror) = (site.hub.image(APP), site.serve());
