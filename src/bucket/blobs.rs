@@ -67,13 +67,12 @@ impl Bucket {
     /// For a waiting client.
     pub async fn manifest(&self, digest: &Digest, record: &SharedRecord) -> Option<Manifest> {
         let media_type = record.media_type.as_deref()?;
-        match self.look_up(&Key::blob(digest), MAX_MANIFEST_SIZE).await {
-            Some(bytes) if Digest::of(digest.algorithm(), &bytes) == *digest => {
-                // A copy, so that what is cached does not pin the connection's buffer.
-                Manifest::parse(digest.clone(), Some(media_type), Bytes::copy_from_slice(&bytes))
-            }
-            _ => self.discard_quickly(digest).await,
+        let bytes = self.look_up(&Key::blob(digest), MAX_MANIFEST_SIZE).await?;
+        if Digest::of(digest.algorithm(), &bytes) != *digest {
+            return self.discard_quickly(digest).await;
         }
+        // A copy, so that what is cached does not pin the connection's buffer.
+        Manifest::parse(digest.clone(), Some(media_type), Bytes::copy_from_slice(&bytes))
     }
 
     /// For a waiting client.

@@ -69,7 +69,11 @@ impl Bucket {
         let pins = self.pins().await?;
         kept.extend(pins.iter().flat_map(|pin| pin.content.keys()));
         for digest in content.difference(&kept) {
-            self.release(digest, repository).await?;
+            // Nothing lists such a layer any more, whoever once pulled it.
+            if !links.contains_key(digest) || self.release(digest, repository).await? {
+                self.delete(&Key::record(digest)).await?;
+                self.delete(&Key::blob(digest)).await?;
+            }
             if own.contains(digest) {
                 self.delete(&Key::manifest_mark(repository, digest)).await?;
             }
@@ -163,19 +167,15 @@ impl Bucket {
         stream::iter(manifests).map(read).buffer_unordered(READS_AT_ONCE).try_collect().await
     }
 
-    /// Takes a repository off a blob's record, and deletes the blob if that was its last holder.
-    async fn release(&self, digest: &Digest, repository: &Repository) -> Result<(), Error> {
+    /// Takes a repository off a manifest's record. Returns whether that was its last holder.
+    async fn release(&self, digest: &Digest, repository: &Repository) -> Result<bool, Error> {
         let without = |record: Option<SharedRecord>| {
             let mut record = record?;
             record.holders.retain(|holder| holder.repository != *repository);
             Some(record)
         };
         self.update(&Key::record(digest), without).await?;
-        if self.read_record(digest).await?.is_none_or(|record| record.holders.is_empty()) {
-            self.delete(&Key::record(digest)).await?;
-            self.delete(&Key::blob(digest)).await?;
-        }
-        Ok(())
+        Ok(self.read_record(digest).await?.is_none_or(|record| record.holders.is_empty()))
     }
 }
 

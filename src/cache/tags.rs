@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use quick_cache::sync::Cache as Memory;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, timeout, timeout_at};
 
 use super::{Cache, Error, Outcome, Pass, manifests::Lookup};
 use crate::{
@@ -17,6 +17,8 @@ use crate::{
 /// How long a request with a cached answer waits for a better one: normally, and once the upstream is silent.
 const PATIENCE: Duration = Duration::from_millis(2500);
 const PATIENCE_IN_SILENCE: Duration = Duration::from_millis(300);
+/// The bucket's part of that time. The upstream is blamed when it runs out, so it must have had most.
+const BUCKET_PATIENCE: Duration = Duration::from_millis(500);
 /// Spares a failing upstream a question for every request.
 const REST_AFTER_FAILURE: Duration = Duration::from_secs(1);
 
@@ -87,8 +89,9 @@ impl Cache {
             (Ok(fresh), Some(cached)) if fresh.digest == cached.digest => Ok((fresh, Outcome::Revalidated)),
             (Ok(fresh), _) => Ok((fresh, Outcome::Miss)),
             (Err(error), Some(cached)) if error.is_outage() || is_pinned && error.is_absence() => {
-                // The bucket may have known of a newer one.
-                let newest = self.cached_tag(pass, tag).await.map_or(cached, |(_, manifest)| manifest);
+                // The bucket may have known of a newer one, or of a removal.
+                let newest = self.cached_tag(pass, tag).await.map(|(_, manifest)| manifest);
+                let newest = newest.or(is_pinned.then_some(cached)).ok_or(error)?;
                 Ok((self.whole_or_pinned(pass, tag, newest).await, Outcome::Stale))
             }
             (Err(error), _) => Err(error),
@@ -96,7 +99,9 @@ impl Cache {
     }
 
     async fn refresh_tag(self: Arc<Self>, pass: Pass, tag: Tag, is_cached: bool) -> Lookup {
-        if is_cached && let Some(manifest) = self.revalidated_by_another_replica(&pass, &tag).await {
+        if is_cached
+            && let Ok(Some(manifest)) = timeout(BUCKET_PATIENCE, self.revalidated_by_another_replica(&pass, &tag)).await
+        {
             return Ok(manifest);
         }
         let (repository, reference, seen) = (pass.repository(), Reference::Tag(tag.clone()), now_millis());

@@ -196,6 +196,17 @@ def test_a_frozen_bucket_fails_no_pull(fleet, bucket, minio):
     assert replica.bucket_status()[0] == "up"
 
 
+def test_a_silent_bucket_leaves_the_upstream_time_to_confirm_a_tag(fleet):
+    replica, link = fleet.start_linked(**ALWAYS_REVALIDATE)
+    replica.pull(NGINX)
+    fleet.wait_until_shared(replica, NGINX)
+    with link.stalling(after=0):
+        started = time.monotonic()
+        replica.pull(NGINX)
+        assert time.monotonic() - started < 1.4
+    assert replica.metric("upstream_errors_total") == 0
+
+
 def test_the_upstream_takes_over_from_a_bucket_that_stalls_within_a_blob(fleet):
     fleet.fill(RANCHER_AGENT)
     replica, link = fleet.start_linked()
@@ -333,11 +344,22 @@ def test_rm_reaches_the_bucket_and_keeps_shared_layers(fleet, bucket, hub, repos
     new.pull(kept)
     assert new.fetch(f"{full_name(doomed)}/manifests/{doomed.tag}")[0] == 502
 
+    new.wait_until_idle()
+    new.command("rm", kept.reference)
+    assert stored(bucket, kept) == []
+
 
 def test_rm_reaches_what_only_other_replicas_have_pulled(fleet, bucket):
     fleet.fill(NGINX)
     assert "removed from the bucket" in fleet.start().command("rm", NGINX.reference)
     assert stored(bucket, NGINX) == []
+
+
+def test_a_removed_tag_is_not_served_stale_by_the_others(fleet):
+    first, second = fleet.fill(NGINX), fleet.fill(NGINX, **ALWAYS_REVALIDATE)
+    fleet.proxy_link.cut()
+    first.command("rm", NGINX.reference)
+    assert second.fetch(f"{full_name(NGINX)}/manifests/{NGINX.tag}")[0] == 502
 
 
 def test_trim_keeps_pinned_images_and_recent_ones(fleet, bucket, hub):
