@@ -13,18 +13,22 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_rustls::server::TlsStream;
 
 /// More would leave the CPU's cache before it is sent.
-const BATCH: usize = 128 << 10;
+const HTTP2_BATCH: usize = 128 << 10;
+/// Manifests, but not blobs, which HTTP/1 writes in large pieces as it is.
+const HTTP1_BATCH: usize = 8 << 10;
 
 pub struct Batched<S> {
     stream: TlsStream<S>,
     held: usize,
+    limit: usize,
     /// Whether anything was held back since the last flush, so that more is likely to follow.
     is_busy: bool,
 }
 
 impl<S> Batched<S> {
     pub fn new(stream: TlsStream<S>) -> Self {
-        Self { stream, held: 0, is_busy: false }
+        let limit = if stream.get_ref().1.alpn_protocol() == Some(b"h2") { HTTP2_BATCH } else { HTTP1_BATCH };
+        Self { stream, held: 0, limit, is_busy: false }
     }
 }
 
@@ -34,7 +38,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncWrite for Batched<S> {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let fits = self.held + slices.iter().map(|slice| slice.len()).sum::<usize>() <= BATCH;
+        let fits = self.held + slices.iter().map(|slice| slice.len()).sum::<usize>() <= self.limit;
         // The session's own writer only encrypts, and takes nothing once its buffer is full.
         let taken = if fits { self.stream.get_mut().1.writer().write_vectored(slices)? } else { 0 };
         if taken > 0 {

@@ -63,12 +63,16 @@ impl From<Bytes> for Body {
 impl From<Box<Blob>> for Body {
     fn from(blob: Box<Blob>) -> Self {
         let remaining = blob.remaining();
-        let next = ReusableBoxFuture::new(read(blob));
+        let next = ReusableBoxFuture::new(read(blob, false));
         Self { content: Content::Stream { next, waiting: None }, remaining, visit: None }
     }
 }
 
-async fn read(mut blob: Box<Blob>) -> Read {
+/// Unless it gives way, a fast client takes megabytes at a turn while small requests wait.
+async fn read(mut blob: Box<Blob>, gives_way: bool) -> Read {
+    if gives_way {
+        tokio::task::yield_now().await;
+    }
     let bytes = blob.next().await;
     (blob, bytes)
 }
@@ -90,7 +94,7 @@ impl hyper::body::Body for Body {
                     return Poll::Pending;
                 };
                 *waiting = None;
-                next.set(read(blob));
+                next.set(read(blob, true));
                 piece
             }
         };

@@ -38,7 +38,9 @@ impl Index {
         }
     }
 
-    pub fn write(&self, changes: Vec<(Digest, Option<Entry>)>) {
+    pub fn write(&self, mut changes: Vec<(Digest, Option<Entry>)>) {
+        // In order, so that sled loads each page once.
+        changes.sort_unstable_by(|(one, _), (other, _)| one.cmp(other));
         let mut slot = self.0.lock();
         let Some(db) = slot.as_ref().filter(|_| !changes.is_empty()) else { return };
         let written = guarded(|| {

@@ -50,9 +50,11 @@ pub fn is_local(folder: &Path) -> bool {
     statfs(folder).is_ok_and(|filesystem| LOCAL.contains(&(filesystem.f_type as u32)))
 }
 
-/// A local file, if the kernel can find it without the disk. Never blocks. Always `None` before Linux 5.12.
+/// A local file of ours, if the kernel can find it without the disk. Never blocks. Always `None` before Linux 5.12.
 pub fn open_if_resident(path: &Path) -> Option<File> {
-    openat2(CWD, path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::CACHED).ok().map(File::from)
+    // Noting the access would wait for the journal.
+    let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NOATIME;
+    openat2(CWD, path, flags, Mode::empty(), ResolveFlags::CACHED).ok().map(File::from)
 }
 
 impl Buffer {
