@@ -18,16 +18,16 @@ class Row:
 
 ROWS = {
     "blob": Row(warm.blob, 5),
-    "manifest": Row(warm.manifest, 5),
+    "manifest": Row(warm.manifest, 15),
     "http2": Row(warm.http2, 5),
     "plain": Row(warm.plain, 5),
     "handshake": Row(warm.handshake, 5),
-    "cold": Row(cold.large_blob, 3),
+    "cold": Row(cold.large_blob, 5),
     "herd": Row(cold.herd, 1),
     "capped": Row(cold.capped, 2),
     "memory": Row(memory.footprint, 1),
     "memory-peers": Row(memory.footprint_with_peers, 1, on_request=True),
-    "p99": Row(latency.under_disk_load, 3),
+    "p99": Row(latency.under_disk_load, 5),
     # Last, because deleting its files keeps the disk busy.
-    "scale": Row(scale.many_blobs, 3),
+    "scale": Row(scale.many_blobs, 5),
 }

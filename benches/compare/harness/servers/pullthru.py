@@ -70,12 +70,11 @@ url = "{upstream.url}"
             self._file("blobs", blob).write_bytes(data)
             self._file("records", blob).write_text(json.dumps(record))
             blobs.append(blob)
-        # A file's first read updates its access time. Left to the hits, that would
-        # weigh on a large store, where few blobs are asked for twice.
-        for blob in blobs:
-            self._file("blobs", blob).read_bytes()
-            self._file("records", blob).read_bytes()
         return blobs
+
+    def page_in(self, blob: Item) -> None:
+        for kind in ("blobs", "records"):
+            self._file(kind, blob).read_bytes()
 
     def drop_index(self) -> None:
         shutil.rmtree(self._data / "index")
