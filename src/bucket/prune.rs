@@ -61,6 +61,9 @@ impl Bucket {
         let links = self.links(marks.iter().map(|(_, digest)| digest.clone()).collect()).await?;
         let (own, foreign): (Vec<_>, Vec<_>) = marks.iter().partition(|(holder, _)| holder == repository);
         let own: HashSet<_> = own.into_iter().map(|(_, digest)| digest).collect();
+        if doomed.is_empty() && !own.contains(&top) {
+            return Ok(false);
+        }
         let content = reachable(&links, [&top]);
         // A manifest that the image does not reach is another image's, or was pulled by its digest.
         let mut kept = reachable(&links, own.difference(&content).copied().chain(tags.values()));
@@ -78,7 +81,7 @@ impl Bucket {
                 self.delete(&Key::manifest_mark(repository, digest)).await?;
             }
         }
-        Ok(!doomed.is_empty() || own.contains(&top))
+        Ok(true)
     }
 
     /// Removes what no replica has vouched for since `cutoff`, unless a pinned or recent image needs it.

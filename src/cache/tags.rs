@@ -85,27 +85,34 @@ impl Cache {
         // A pin that another replica set, or whose tag was evicted, is something to fall back on too.
         let pinned = self.pinned_manifest(pass, tag).await;
         let is_pinned = pinned.is_some();
-        match (answer_in_time(pass, flight, is_cached || is_pinned).await, cached.or(pinned)) {
+        match (answer_in_time(pass, flight.clone(), is_cached || is_pinned).await, cached.or(pinned)) {
             (Ok(fresh), Some(cached)) if fresh.digest == cached.digest => Ok((fresh, Outcome::Revalidated)),
             (Ok(fresh), _) => Ok((fresh, Outcome::Miss)),
             (Err(error), Some(cached)) if error.is_outage() || is_pinned && error.is_absence() => {
                 // The bucket may have known of a newer one, or of a removal.
                 let newest = self.cached_tag(pass, tag).await.map(|(_, manifest)| manifest);
-                let newest = newest.or(is_pinned.then_some(cached)).ok_or(error)?;
-                Ok((self.whole_or_pinned(pass, tag, newest).await, Outcome::Stale))
+                match newest.or(is_pinned.then_some(cached)) {
+                    Some(newest) => Ok((self.whole_or_pinned(pass, tag, newest).await, Outcome::Stale)),
+                    None => Ok((answer_in_time(pass, flight, false).await?, Outcome::Miss)),
+                }
             }
             (Err(error), _) => Err(error),
         }
     }
 
     async fn refresh_tag(self: Arc<Self>, pass: Pass, tag: Tag, is_cached: bool) -> Lookup {
-        if is_cached
-            && let Ok(Some(manifest)) = timeout(BUCKET_PATIENCE, self.revalidated_by_another_replica(&pass, &tag)).await
-        {
-            return Ok(manifest);
+        let mut is_bucket_slow = false;
+        if is_cached {
+            match timeout(BUCKET_PATIENCE, self.revalidated_by_another_replica(&pass, &tag)).await {
+                Ok(Some(manifest)) => return Ok(manifest),
+                answer => is_bucket_slow = answer.is_err(),
+            }
         }
         let (repository, reference, seen) = (pass.repository(), Reference::Tag(tag.clone()), now_millis());
         let lookup = self.ask_for_tag(&pass, &tag, is_cached).await;
+        if is_bucket_slow && lookup.as_ref().is_err_and(Error::is_outage) {
+            self.revalidated_by_another_replica(&pass, &tag).await;
+        }
         match &lookup {
             Ok(manifest) => {
                 if let Err(error) =

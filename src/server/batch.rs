@@ -6,7 +6,7 @@
 use std::{
     io::{self, IoSlice, Write},
     pin::Pin,
-    task::{Context, Poll},
+    task::{Context, Poll, Waker},
 };
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
@@ -17,7 +17,7 @@ const HTTP2_BATCH: usize = 128 << 10;
 /// Manifests, but not blobs, which HTTP/1 writes in large pieces as it is.
 const HTTP1_BATCH: usize = 8 << 10;
 
-pub struct Batched<S> {
+pub struct Batched<S: AsyncRead + AsyncWrite + Unpin> {
     stream: TlsStream<S>,
     held: usize,
     limit: usize,
@@ -25,7 +25,7 @@ pub struct Batched<S> {
     is_busy: bool,
 }
 
-impl<S> Batched<S> {
+impl<S: AsyncRead + AsyncWrite + Unpin> Batched<S> {
     pub fn new(stream: TlsStream<S>) -> Self {
         let limit = if stream.get_ref().1.alpn_protocol() == Some(b"h2") { HTTP2_BATCH } else { HTTP1_BATCH };
         Self { stream, held: 0, limit, is_busy: false }
@@ -69,6 +69,15 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncWrite for Batched<S> {
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         Pin::new(&mut self.stream).poll_shutdown(cx)
+    }
+}
+
+/// hyper drops a connection that fails without flushing it, since it believes that it already has.
+impl<S: AsyncRead + AsyncWrite + Unpin> Drop for Batched<S> {
+    fn drop(&mut self) {
+        if self.held > 0 {
+            let _ = Pin::new(&mut self.stream).poll_flush(&mut Context::from_waker(Waker::noop()));
+        }
     }
 }
 

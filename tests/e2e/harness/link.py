@@ -3,6 +3,7 @@
 import re
 import socket
 import threading
+import time
 from contextlib import contextmanager, suppress
 
 from harness import network
@@ -16,6 +17,8 @@ class Link:
     def __init__(self, *target):
         self.requests = []
         self.has_stalled = False
+        # Seconds that each plain HTTP request is held up.
+        self.delay = 0
         self._target = target
         self._is_cut = False
         self._allowance = None
@@ -77,6 +80,7 @@ class Link:
             while data := source.recv(1 << 16):
                 if is_outbound and (line := _REQUEST_LINE.match(data)):
                     self.requests.append(line[1].decode())
+                    time.sleep(self.delay)
                 with self._changed:
                     carried = 0 if self._allowance is None else carried + len(data)
                     while self._allowance is not None and carried > self._allowance:

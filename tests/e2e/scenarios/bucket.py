@@ -207,6 +207,20 @@ def test_a_silent_bucket_leaves_the_upstream_time_to_confirm_a_tag(fleet):
     assert replica.metric("upstream_errors_total") == 0
 
 
+def test_a_slow_bucket_still_moves_a_tag_during_an_outage(fleet, hub):
+    late, link = fleet.start_linked(**ALWAYS_REVALIDATE)
+    old = publish(hub, "acme/slowly", "stable")
+    late.pull(old)
+    fleet.wait_until_shared(late, old)
+    new = publish(hub, "acme/slowly", "stable", padding=1)
+    fleet.fill(new, **ALWAYS_REVALIDATE)
+    fleet.proxy_link.cut()
+
+    link.delay = 0.3
+    path, moved = f"{full_name(new)}/manifests/stable", (200, new.manifests[-1].data)
+    late.wait_until(lambda: late.fetch(path) == moved, "follow the tag")
+
+
 def test_the_upstream_takes_over_from_a_bucket_that_stalls_within_a_blob(fleet):
     fleet.fill(RANCHER_AGENT)
     replica, link = fleet.start_linked()
@@ -353,6 +367,15 @@ def test_rm_reaches_what_only_other_replicas_have_pulled(fleet, bucket):
     fleet.fill(NGINX)
     assert "removed from the bucket" in fleet.start().command("rm", NGINX.reference)
     assert stored(bucket, NGINX) == []
+
+
+def test_rm_by_digest_leaves_another_repositorys_blob(fleet, bucket):
+    replica = fleet.start()
+    assert replica.fetch(f"{full_name(NGINX)}/blobs/{BASE_LAYER.digest}")[0] == 200
+    bucket.wait_for(BASE_LAYER)
+    with pytest.raises(CommandError):
+        replica.command("rm", f"docker.io/acme/other@{BASE_LAYER.digest}")
+    assert stored(bucket, NGINX) == [BASE_LAYER]
 
 
 def test_a_removed_tag_is_not_served_stale_by_the_others(fleet):
