@@ -25,6 +25,10 @@ class Load(ABC):
         return max(1, round(wanted / self.connections)) * self.connections
 
     def _time(self, endpoint: Endpoint, count: int) -> float:
-        began = time.monotonic()
-        self.run(endpoint, count)
-        return time.monotonic() - began
+        """The better of two, since one hiccup would make every sample too short."""
+        times = []
+        for _ in range(2):
+            began = time.monotonic()
+            self.run(endpoint, count)
+            times.append(time.monotonic() - began)
+        return min(times)

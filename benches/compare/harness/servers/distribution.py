@@ -4,7 +4,7 @@ import json
 import os
 from pathlib import Path
 
-from ..content import Item
+from ..content import REPOSITORY, Item
 from ..lab import Lab
 from ..load.client import Endpoint
 from ..process import Process
@@ -38,6 +38,12 @@ class Distribution(Server):
     def blob_file(self, blob: Item) -> Path:
         blobs = self._data / "docker/registry/v2/blobs/sha256"
         return blobs / blob.sha256[:2] / blob.sha256 / "data"
+
+    def await_stored(self, blob: Item) -> None:
+        """It links a blob after storing it, and fails requests in between."""
+        repository = self._data / "docker/registry/v2/repositories" / REPOSITORY
+        link = repository / "_layers/sha256" / blob.sha256 / "link"
+        self._await("store a blob", lambda: link.exists() and link.stat().st_size > 0)
 
     def _launch(self) -> Process:
         return Process(
