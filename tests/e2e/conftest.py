@@ -1,11 +1,13 @@
-"""Fixtures. The proxy and the upstreams last the whole run; mirrors and engines, one test."""
+"""Fixtures. The proxy and upstreams last a run; MinIO, a file; mirrors and engines, a test."""
 
 from contextlib import ExitStack
 
 import pytest
-from harness import images, minio, network, sandbox
+from harness import images, network, sandbox
 from harness.containerd import Containerd, Cri, Ctr
 from harness.docker import CONFIG_DIR, DROP_IN_DIR, Docker
+from harness.fleet import Fleet
+from harness.minio import HOSTS, Minio
 from harness.mirror import Mirror
 from harness.podman import Podman
 from harness.registry import Registry
@@ -49,7 +51,7 @@ def quay(public_ca):
 @pytest.fixture(scope="session")
 def squid(public_ca, hub, quay):
     # Squid reads /etc/hosts once.
-    for host, location in minio.HOSTS.items():
+    for host, location in HOSTS.items():
         network.add_host(host, location)
     with Squid(public_ca) as proxy:
         yield proxy
@@ -110,3 +112,25 @@ def docker():
 def engine(request):
     """Each engine in turn. They all have `use_mirror`, `pull` and `run`."""
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="module")
+def minio():
+    with Minio() as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def authority():
+    return Authority("Replicas' CA")
+
+
+@pytest.fixture
+def bucket(minio):
+    return minio.new_bucket()
+
+
+@pytest.fixture
+def fleet(squid, bucket, authority):
+    with Fleet(bucket, authority) as fleet:
+        yield fleet

@@ -18,28 +18,6 @@ LARGE_LAYER = RANCHER_AGENT.blobs[1]
 ALWAYS_REVALIDATE = {"PULLTHRU_CACHE_TAG_TTL": "0s"}
 
 
-@pytest.fixture(scope="module")
-def minio():
-    with Minio() as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def authority():
-    return Authority("Replicas' CA")
-
-
-@pytest.fixture
-def bucket(minio):
-    return minio.new_bucket()
-
-
-@pytest.fixture
-def fleet(squid, bucket, authority):
-    with Fleet(bucket, authority) as fleet:
-        yield fleet
-
-
 # What is shared
 
 

@@ -4,31 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from harness.balancer import Balancer
-from harness.fleet import Fleet
 from harness.images import NGINX, OPENSHIFT, RANCHER_AGENT
-from harness.minio import Minio
 from harness.mirror import PORT
 from harness.process import run
-from harness.tls import Authority
 
 LARGE_LAYER = RANCHER_AGENT.blobs[1]
-
-
-@pytest.fixture(scope="module")
-def minio():
-    with Minio() as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def authority():
-    return Authority("Replicas' CA")
-
-
-@pytest.fixture
-def fleet(squid, minio, authority):
-    with Fleet(minio.new_bucket(), authority) as fleet:
-        yield fleet
 
 
 @pytest.fixture
