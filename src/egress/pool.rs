@@ -8,20 +8,20 @@ use std::{
     time::Duration,
 };
 
-use bytes::Bytes;
+use bytes::{BufMut, Bytes};
 use futures_util::future::BoxFuture;
 use http_body_util::Full;
 use hyper::{
     Request, Response, Uri,
     body::{Body, Incoming},
     header::{HeaderValue, PROXY_AUTHORIZATION, USER_AGENT},
-    rt::{Read, ReadBufCursor, Write},
 };
 use hyper_util::{
     client::legacy::{self, connect},
     rt::{TokioExecutor, TokioIo, TokioTimer},
 };
-use tokio::io::{AsyncReadExt, AsyncWrite, Take};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio_util::io::poll_read_buf;
 
 use super::{Connection, Dialer, Error, Hop, Target, tunnel};
 use crate::{
@@ -83,9 +83,9 @@ where
 }
 
 impl tower_service::Service<Uri> for Dialer {
-    type Response = Pooled;
+    type Response = TokioIo<Pooled>;
     type Error = Error;
-    type Future = BoxFuture<'static, Result<Pooled, Error>>;
+    type Future = BoxFuture<'static, Result<Self::Response, Error>>;
 
     fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Error>> {
         Poll::Ready(Ok(()))
@@ -96,22 +96,18 @@ impl tower_service::Service<Uri> for Dialer {
         Box::pin(async move {
             let forwarded = dialer.router.route(&target).forwarder(&target).is_some();
             let connection = dialer.connect(&target, &mut drop).await?;
-            Ok(Pooled { io: TokioIo::new(connection.take(0)), share: READS.join(), forwarded })
+            Ok(TokioIo::new(Pooled { connection, failure: None, share: READS.join(), forwarded }))
         })
     }
 }
 
 pub struct Pooled {
-    io: TokioIo<Take<Connection>>,
+    connection: Connection,
+    /// Met after bytes that had to be delivered first.
+    failure: Option<io::Error>,
     share: Share,
     /// Requests on it go to a proxy, which needs their whole URL.
     forwarded: bool,
-}
-
-impl Pooled {
-    fn writer(&mut self) -> Pin<&mut Connection> {
-        Pin::new(self.io.inner_mut().get_mut())
-    }
 }
 
 impl connect::Connection for Pooled {
@@ -120,24 +116,35 @@ impl connect::Connection for Pooled {
     }
 }
 
-impl Read for Pooled {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: ReadBufCursor<'_>) -> Poll<io::Result<()>> {
-        let limit = self.share.bytes() as u64;
-        self.io.inner_mut().set_limit(limit);
-        Pin::new(&mut self.io).poll_read(cx, buffer)
+impl AsyncRead for Pooled {
+    /// Takes all that has arrived. TLS gives one record at a time, and each would cost two task switches.
+    fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        let Self { connection, failure, share, .. } = self.get_mut();
+
+        let mut room = buffer.limit(share.bytes());
+        let offered = room.remaining_mut();
+        while failure.is_none() {
+            match poll_read_buf(Pin::new(&mut *connection), cx, &mut room) {
+                Poll::Ready(Ok(1..)) => {}
+                Poll::Ready(Err(error)) => *failure = Some(error),
+                Poll::Pending if room.remaining_mut() == offered => return Poll::Pending,
+                Poll::Ready(Ok(0)) | Poll::Pending => break,
+            }
+        }
+        Poll::Ready(failure.take_if(|_| room.remaining_mut() == offered).map_or(Ok(()), Err))
     }
 }
 
-impl Write for Pooled {
+impl AsyncWrite for Pooled {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        self.writer().poll_write(cx, bytes)
+        Pin::new(&mut self.connection).poll_write(cx, bytes)
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.writer().poll_flush(cx)
+        Pin::new(&mut self.connection).poll_flush(cx)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.writer().poll_shutdown(cx)
+        Pin::new(&mut self.connection).poll_shutdown(cx)
     }
 }
