@@ -71,6 +71,10 @@ impl Blob {
         }
     }
 
+    pub fn is_downloading(&self) -> bool {
+        matches!(self.source, Source::Filling { .. })
+    }
+
     pub fn remaining(&self) -> u64 {
         self.span.end - self.span.start
     }

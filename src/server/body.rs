@@ -94,7 +94,9 @@ impl hyper::body::Body for Body {
                     return Poll::Pending;
                 };
                 *waiting = None;
-                next.set(read(blob, true));
+                // A download does not give way, so a client that did would fall ever further behind it.
+                let gives_way = !blob.is_downloading();
+                next.set(read(blob, gives_way));
                 piece
             }
         };
