@@ -25,13 +25,12 @@ use tokio::{
 use tokio_rustls::TlsAcceptor;
 use tracing::debug;
 
-use super::{Role, Server, admin, api, batch::Batched, body::Body, intercept, socket::Socket};
-use crate::{metrics::METRICS, task::Budget};
+use super::{Role, Server, admin, api, batch, body::Body, intercept, socket::Socket};
+use crate::metrics::METRICS;
 
 /// Limits a request's head, and how much of a reply hyper takes before the socket has.
 pub const MAX_HEAD: usize = 32 << 10;
 const MAX_STREAMS: u32 = 128;
-static TLS_BUFFERS: Budget = Budget::new(8 << 20, 16 << 10, 512 << 10);
 
 /// What a connection's requests share.
 pub struct Client {
@@ -65,13 +64,9 @@ pub async fn serve_tls<S>(server: &Arc<Server>, tls: Arc<rustls::ServerConfig>, 
 where
     S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
 {
-    let share = TLS_BUFFERS.join();
     let handshake = timeout(server.config.limits.handshake_timeout.0, TlsAcceptor::from(tls).accept(stream));
     match server.draining.run_until_cancelled(handshake).await {
-        Some(Ok(Ok(mut stream))) => {
-            stream.get_mut().1.set_buffer_limit(Some(share.bytes()));
-            serve_http(server, Batched::new(stream), client, api::handle).await;
-        }
+        Some(Ok(Ok(stream))) => batch::serve(stream, |stream| serve_http(server, stream, client, api::handle)).await,
         Some(Ok(Err(error))) => debug!(client = %client.address, "the TLS handshake failed: {error}"),
         Some(Err(_)) | None => {}
     }

@@ -56,6 +56,31 @@ fn one_http1_connection_serves_errors_heads_and_bodies_in_turn() {
 }
 
 #[test]
+fn pipelined_requests_are_answered_in_order_up_to_a_malformed_one() {
+    let site = Site::new();
+    let (small, large, mirror) = (site.hub.blob(APP, KIB), site.hub.blob(APP, 8 * MIB), site.serve());
+    let (blobs, mut connection) = ([&small, &large, &small, &small], mirror.connect().unwrap());
+    for blob in blobs {
+        connection.send("GET", &blob.at(APP)).unwrap();
+    }
+    connection.send("GET", "/two words").unwrap();
+    for blob in blobs {
+        connection.reply("GET").unwrap().assert_is(blob);
+    }
+    connection.reply("GET").unwrap().assert_status(400);
+    connection.assert_closes();
+}
+
+#[test]
+fn small_replies_that_fill_the_socket_all_arrive() {
+    let site = Site::new();
+    let (blob, mirror) = (site.hub.blob(APP, 7 * KIB), site.serve());
+    let (requests, mut connection) = (0..1000, mirror.connect().unwrap());
+    requests.clone().for_each(|_| connection.send("GET", &blob.at(APP)).unwrap());
+    requests.for_each(|_| drop(connection.reply("GET").unwrap().assert_is(&blob)));
+}
+
+#[test]
 fn ipv6_loopback_is_served_and_certified() {
     let site = Site::with("listen.https = '[::1]:0'");
     let (image, mirror) = (site.hub.image(APP), site.serve());
