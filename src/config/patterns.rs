@@ -1,3 +1,6 @@
+use std::sync::Arc;
+
+use quick_cache::sync::Cache as Memory;
 use regex_lite::Regex;
 use serde::{Deserialize, Serialize};
 
@@ -8,7 +11,13 @@ use crate::oci::{Registry, Repository};
 #[serde(try_from = "Vec<String>", into = "Vec<String>")]
 pub struct Patterns {
     texts: Vec<String>,
-    any: Option<Regex>,
+    any: Option<Arc<Matcher>>,
+}
+
+struct Matcher {
+    regex: Regex,
+    /// A match costs more than all the lookups of a cache hit.
+    verdicts: Memory<Repository, bool>,
 }
 
 impl Patterns {
@@ -17,7 +26,12 @@ impl Patterns {
     }
 
     pub fn matches(&self, repository: &Repository) -> bool {
-        self.any.as_ref().is_some_and(|any| any.is_match(&repository.to_string()))
+        let Some(Matcher { regex, verdicts }) = self.any.as_deref() else { return false };
+        verdicts.get(repository).unwrap_or_else(|| {
+            let verdict = regex.is_match(&repository.to_string());
+            verdicts.insert(repository.clone(), verdict);
+            verdict
+        })
     }
 }
 
@@ -30,7 +44,8 @@ impl TryFrom<Vec<String>> for Patterns {
         let choices: Vec<_> =
             texts.iter().map(|text| regex_lite::escape(text).replace(r"\*\*", ".*").replace(r"\*", "[^/]*")).collect();
         let any = (!texts.is_empty()).then(|| Regex::new(&format!("^(?:{})$", choices.join("|"))));
-        Ok(Self { any: any.transpose().map_err(|error| error.to_string())?, texts })
+        let any = any.transpose().map_err(|error| error.to_string())?;
+        Ok(Self { any: any.map(|regex| Arc::new(Matcher { regex, verdicts: Memory::new(4096) })), texts })
     }
 }
 
