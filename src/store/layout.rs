@@ -152,10 +152,14 @@ pub fn rename(from: &Path, to: &Path) -> io::Result<()> {
     File::open(folder)?.sync_all()
 }
 
-/// `None` for a file that is missing or damaged. Anything after the first value is ignored.
+/// `None` for a file that is missing or damaged.
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> io::Result<Option<T>> {
-    let bytes = if_present(fs::read(path))?.unwrap_or_default();
-    Ok(serde_json::Deserializer::from_slice(&bytes).into_iter().next().and_then(Result::ok))
+    Ok(if_present(fs::read(path))?.and_then(|bytes| parse_json(&bytes)))
+}
+
+/// Anything after the first value is ignored.
+pub fn parse_json<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
+    serde_json::Deserializer::from_slice(bytes).into_iter().next()?.ok()
 }
 
 /// The names in a folder, or none if it is missing or is a stray file.

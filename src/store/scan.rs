@@ -2,12 +2,13 @@
 
 use std::{
     collections::{HashMap, HashSet},
-    fs, io,
+    fs::{self, File},
+    io::{self, Read},
 };
 
 use super::{
     Store,
-    layout::{if_present, names_in, read_json},
+    layout::{if_present, names_in, parse_json},
     ledger::{Entry, micros},
     record::Record,
 };
@@ -59,10 +60,13 @@ impl Store {
         Ok(digests)
     }
 
+    /// Looks only at the record. As with the index, a blob that was cut short is noticed when it is opened.
     fn rebuild_entry(&self, digest: &Digest) -> io::Result<Option<Entry>> {
-        let file = fs::metadata(self.layout.blob(digest))?;
-        let record = read_json::<Record>(&self.layout.record(digest))?.filter(|record| record.size == file.len());
-        let used = micros(file.modified()?);
+        let Some(mut file) = if_present(File::open(self.layout.record(digest)))? else { return Ok(None) };
+        let metadata = file.metadata()?;
+        let mut bytes = vec![0; metadata.len() as usize];
+        file.read_exact(&mut bytes)?;
+        let (record, used) = (parse_json::<Record>(&bytes), micros(metadata.modified()?));
         Ok(record.map(|record| Entry { size: record.size, used, is_manifest: record.media_type.is_some() }))
     }
 

@@ -250,8 +250,15 @@ fn a_missing_or_truncated_blob_file_is_a_miss() {
     damage(&blobs);
     assert_refilled(&mirror, &blobs);
     mirror.stop();
-    damage(&blobs);
-    assert_refilled(&site.serve(), &blobs);
+    for is_index_lost in [false, true] {
+        damage(&blobs);
+        if is_index_lost {
+            fs::remove_dir_all(site.path("data/index")).unwrap();
+        }
+        let mirror = site.serve();
+        assert_refilled(&mirror, &blobs);
+        mirror.stop();
+    }
 }
 
 #[test]
