@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// Large reads are the cheapest per byte, but a client that stops reading keeps its buffers.
-static READ_BUFFERS: Budget = Budget::new(16 << 20, 16 << 10, 256 << 10);
+static READ_BUFFERS: Budget = Budget::new(8 << 20, 16 << 10, 256 << 10);
 
 pub struct Blob {
     pub size: u64,
