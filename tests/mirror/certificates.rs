@@ -8,6 +8,7 @@ use aws_lc_rs::{
 };
 use rcgen::KeyPair;
 use rustls::pki_types::{CertificateDer, pem::PemObject};
+use rustls::{SignatureAlgorithm, crypto::aws_lc_rs::DEFAULT_CIPHER_SUITES};
 
 use crate::support::*;
 
@@ -175,4 +176,19 @@ fn a_bad_pair_is_logged_by_path_and_the_last_good_one_stays() {
     assert!(presents(&mirror, &first));
     mount_secret(&site, &second.pem(), &second.key.serialize_pem());
     eventually("the renewed certificate is served", || presents(&mirror, &second));
+}
+
+#[test]
+fn every_cipher_suite_that_fits_the_key_carries_a_blob() {
+    for ((key, text), kind) in [(pkcs8(), SignatureAlgorithm::ECDSA), (pkcs1(), SignatureAlgorithm::RSA)] {
+        let site = Site::with(SUPPLIED);
+        mount_secret(&site, &CA.issue_with(key, |_| {}).pem(), &text);
+        let (blob, mirror) = (site.hub.blob(APP, 100 * KIB), site.serve());
+        let suites: Vec<_> =
+            DEFAULT_CIPHER_SUITES.iter().filter(|suite| suite.usable_for_signature_algorithm(kind)).collect();
+        assert_eq!(suites.len(), 6, "three each of TLS 1.2 and 1.3");
+        for suite in suites {
+            mirror.offering(&[*suite], &CA.pem()).fetch(APP, &blob);
+        }
+    }
 }

@@ -8,8 +8,11 @@ use std::{
 };
 
 use rustls::{
-    ClientConfig, ClientConnection, RootCertStore, StreamOwned,
-    crypto::aws_lc_rs::default_provider,
+    ClientConfig, ClientConnection, RootCertStore, StreamOwned, SupportedCipherSuite,
+    crypto::{
+        CryptoProvider,
+        aws_lc_rs::{DEFAULT_CIPHER_SUITES, default_provider},
+    },
     pki_types::{CertificateDer, ServerName, pem::PemObject},
 };
 use serde_json::Value;
@@ -60,10 +63,15 @@ impl Client {
 
     /// Speaks TLS, with these roots and no others.
     pub fn trusting(&self, pem: &str) -> Self {
+        self.offering(DEFAULT_CIPHER_SUITES, pem)
+    }
+
+    pub fn offering(&self, suites: &[SupportedCipherSuite], pem: &str) -> Self {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(CertificateDer::pem_slice_iter(pem.as_bytes()).map(Result::unwrap));
-        let builder =
-            ClientConfig::builder_with_provider(default_provider().into()).with_safe_default_protocol_versions();
+        let provider = CryptoProvider { cipher_suites: suites.to_vec(), ..default_provider() };
+        let versions: Vec<_> = suites.iter().map(SupportedCipherSuite::version).collect();
+        let builder = ClientConfig::builder_with_provider(provider.into()).with_protocol_versions(&versions);
         let tls = builder.unwrap().with_root_certificates(roots).with_no_client_auth();
         Self { tls: Some(Arc::new(tls)), ..self.clone() }
     }
