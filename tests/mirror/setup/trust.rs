@@ -1,0 +1,81 @@
+//! Where the CA comes from, and the check that follows.
+
+use super::*;
+
+#[test]
+fn the_ca_comes_from_the_data_directory_a_file_or_the_mirror() {
+    let home = Node::new();
+    let (mirror, ca) = (home.site.serve(), home.site.read("data/ca/ca.crt"));
+    let (file, fingerprint) = (home.site.path("data/ca/ca.crt"), home.site.run(&["ca", "--fingerprint"]).assert_ok());
+    let digits = fingerprint.trim().trim_start_matches("sha256:").replace(':', "").to_uppercase();
+    let pairs: Vec<_> = (0..64).step_by(2).map(|start| &digits[start..start + 2]).collect();
+    let from_openssl = format!("sha256 Fingerprint={}", pairs.join(":"));
+    for (node, options) in [
+        (&home, &[][..]),
+        (&Node::new(), &["--ca", file.to_str().unwrap()]),
+        (&Node::new(), &["--ca-fingerprint", fingerprint.trim()]),
+        (&Node::new(), &["--ca-fingerprint", &from_openssl]),
+    ] {
+        assert_mentions(&node.run("buildkit", &mirror.url(), options).assert_ok(), &["checked: ", "will accept"]);
+        assert_eq!(node.read("etc/buildkit/pullthru-ca.crt"), ca);
+    }
+}
+
+#[test]
+fn a_wrong_fingerprint_or_ca_file_installs_nothing() {
+    let (site, node) = (Site::new(), Node::new());
+    let mirror = site.serve();
+    for (options, complaint) in [
+        (["--ca-fingerprint", &"0".repeat(64)], "not the one given"),
+        (["--ca-fingerprint", "abc"], "64 hex digits"),
+        (["--ca", "absent.pem"], "absent.pem"),
+        (["--ca", "pullthru.toml"], "pullthru.toml"),
+    ] {
+        node.run("containerd", &mirror.url(), &options).assert_fails(&[complaint]);
+    }
+    assert!(!node.path("").exists());
+}
+
+#[test]
+fn a_fingerprint_vouches_for_one_certificate_and_not_for_its_company() {
+    let node = Node::new();
+    node.site.hub.always(Other, |_, reply| *reply = Reply::new(200, "text/plain", SYSTEM_CA.pem() + &CA.pem()));
+    let fingerprint = Content::new("", CA.certificate.to_vec()).digest;
+    node.run("buildkit", &node.site.hub.url(), &["--ca-fingerprint", &fingerprint]).assert_ok();
+    assert_eq!(node.read("etc/buildkit/pullthru-ca.crt"), CA.pem());
+}
+
+#[test]
+fn the_check_trusts_what_the_node_will_and_no_more() {
+    let (node, public) = (Node::new(), Registry::presenting(Some(&SYSTEM_CA.issue())));
+    assert_mentions(&node.run("podman", &public.url(), &[]).assert_ok(), &["checked: "]);
+    // Its CA is in egress.ca_files, which the node's clients know nothing of.
+    let private = node.site.hub.url();
+    node.run("podman", &private, &[]).assert_fails(&["the files are in place", "Stand-in CA", "--ca-fingerprint"]);
+    node.site.run(&["setup", "podman", "--url", &private]).assert_fails(&["will not accept"]);
+
+    let misnamed = CA.issue_with(new_key(), |params| params.subject_alt_names.truncate(1));
+    let misnamed = Registry::presenting(Some(&misnamed));
+    node.run("podman", &misnamed.url(), &["--ca", "stand-in-ca.pem"]).assert_fails(&["tls.names"]);
+}
+
+#[test]
+fn the_check_notices_the_wrong_listener_and_goes_through_the_intercept_listener() {
+    let node = Node::new();
+    let mirror = node.site.set("listen.intercept = '127.0.0.1:0'").serve();
+    let [admin, intercept] = ["admin", "intercept"].map(|role| format!("http://{}", mirror.listener(role)));
+    node.run("podman", &admin, &[]).assert_fails(&["404", "not the mirror's registry listener"]);
+    let said = node.run("docker", &mirror.url(), &["--intercept", &intercept]).assert_ok();
+    assert_mentions(&said, &["checked: https://docker.io/v2/"]);
+    node.run("docker", &mirror.url(), &["--intercept", &intercept, "--registry", "other.test"]).assert_fails(&["403"]);
+}
+
+#[test]
+fn a_mirror_that_does_not_answer_fails_an_installation_but_not_a_printout() {
+    let (node, silent) = (Node::new(), Registry::presenting(None));
+    silent.always(Any, |_, reply| reply.hang_up());
+    node.run("podman", &silent.url(), &[]).assert_fails(&["the files are in place", "--no-check"]);
+    let printed = node.site.run(&["setup", "podman", "--url", &silent.url()]);
+    assert_mentions(&printed.stderr, &["not checked: "]);
+    assert_mentions(&printed.assert_ok(), &[&node.read(DROP_IN)]);
+}
