@@ -2,7 +2,7 @@
 
 mod admin;
 mod api;
-mod batch;
+pub(crate) mod batch;
 mod body;
 mod connection;
 pub(crate) mod htpasswd;

@@ -2,6 +2,7 @@
 
 mod archives;
 mod backoff;
+mod batches;
 mod bucket_urls;
 mod certificates;
 mod challenges;

@@ -72,15 +72,6 @@ fn pipelined_requests_are_answered_in_order_up_to_a_malformed_one() {
 }
 
 #[test]
-fn small_replies_that_fill_the_socket_all_arrive() {
-    let site = Site::new();
-    let (blob, mirror) = (site.hub.blob(APP, 7 * KIB), site.serve());
-    let (requests, mut connection) = (0..1000, mirror.connect().unwrap());
-    requests.clone().for_each(|_| connection.send("GET", &blob.at(APP)).unwrap());
-    requests.for_each(|_| drop(connection.reply("GET").unwrap().assert_is(&blob)));
-}
-
-#[test]
 fn ipv6_loopback_is_served_and_certified() {
     let site = Site::with("listen.https = '[::1]:0'");
     let (image, mirror) = (site.hub.image(APP), site.serve());
