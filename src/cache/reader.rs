@@ -15,6 +15,7 @@ use crate::{
 
 /// Large reads are the cheapest per byte, but a client that stops reading keeps its buffers.
 static READ_BUFFERS: Budget = Budget::new(8 << 20, 16 << 10, 256 << 10);
+const CLOSE_BEHIND: u64 = 8 << 20;
 
 pub struct Blob {
     pub size: u64,
@@ -30,7 +31,7 @@ pub struct Blob {
 
 enum Source {
     Stored(Arc<File>),
-    Filling { progress: watch::Receiver<Progress>, remote: Remote },
+    Filling { progress: watch::Receiver<Progress>, remote: Remote, has_caught_up: bool },
     Relayed(Box<Relay>),
 }
 
@@ -47,7 +48,8 @@ impl Blob {
         progress: watch::Receiver<Progress>,
         lease: Lease,
     ) -> Self {
-        Self::new(cache, digest, size, Source::Filling { progress, remote: pass.remote.clone() }, lease)
+        let source = Source::Filling { progress, remote: pass.remote.clone(), has_caught_up: false };
+        Self::new(cache, digest, size, source, lease)
     }
 
     fn new(cache: Arc<Cache>, digest: Digest, size: u64, source: Source, lease: Lease) -> Self {
@@ -71,8 +73,9 @@ impl Blob {
         }
     }
 
-    pub fn is_downloading(&self) -> bool {
-        matches!(self.source, Source::Filling { .. })
+    /// Whether this has caught up with a running download, unlike a latecomer that has yet to.
+    pub fn follows_download(&self) -> bool {
+        matches!(self.source, Source::Filling { has_caught_up: true, .. })
     }
 
     pub fn remaining(&self) -> u64 {
@@ -99,7 +102,7 @@ impl Blob {
     async fn next_unsettled(&mut self) -> Result<Bytes, Error> {
         let Range { start, end } = self.span;
         loop {
-            let (progress, remote) = match &mut self.source {
+            let (progress, remote, has_caught_up) = match &mut self.source {
                 Source::Stored(file) => {
                     return {
                         let file = file.clone();
@@ -107,10 +110,11 @@ impl Blob {
                     };
                 }
                 Source::Relayed(relay) => return relay.next(start..end).await,
-                Source::Filling { progress, remote } => (progress, remote),
+                Source::Filling { progress, remote, has_caught_up } => (progress, remote, has_caught_up),
             };
             let has_news = |progress: &Progress| !matches!(progress, Progress::Streaming { written, .. } if start >= (end - 1).min(*written));
             let state = progress.wait_for(has_news).await.map_err(|_| Error::INTERRUPTED)?.clone();
+            *has_caught_up |= state.arrived().saturating_sub(start) <= CLOSE_BEHIND;
             self.source = match state {
                 Progress::Streaming { file, written, .. } => return self.read(&file, written.min(end - 1)).await,
                 Progress::Verified { file, .. } => Source::Stored(file),

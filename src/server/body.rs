@@ -20,9 +20,6 @@ use crate::{
     metrics::METRICS,
 };
 
-/// A download takes megabytes at a turn, so a client that took one read would fall ever further behind it.
-const READS_TO_KEEP_UP: u64 = 8;
-
 #[derive(Default)]
 pub struct Body {
     content: Content,
@@ -34,7 +31,7 @@ type Read = (Box<Blob>, Result<Option<Bytes>, Error>);
 
 enum Content {
     Whole(Bytes),
-    Stream { next: ReusableBoxFuture<'static, Read>, waiting: Option<Counted>, reads: u64 },
+    Stream { next: ReusableBoxFuture<'static, Read>, waiting: Option<Counted> },
 }
 
 /// One request, from its arrival to its reply's last byte.
@@ -67,7 +64,7 @@ impl From<Box<Blob>> for Body {
     fn from(blob: Box<Blob>) -> Self {
         let remaining = blob.remaining();
         let next = ReusableBoxFuture::new(read(blob, false));
-        Self { content: Content::Stream { next, waiting: None, reads: 0 }, remaining, visit: None }
+        Self { content: Content::Stream { next, waiting: None }, remaining, visit: None }
     }
 }
 
@@ -91,13 +88,14 @@ impl hyper::body::Body for Body {
         }
         let piece = match content {
             Content::Whole(bytes) => Ok(Some(std::mem::take(bytes))),
-            Content::Stream { next, waiting, reads } => {
+            Content::Stream { next, waiting } => {
                 let Poll::Ready((blob, piece)) = next.poll(cx) else {
                     *waiting = visit.as_ref().map(|visit| visit.request.client().waiting());
                     return Poll::Pending;
                 };
-                (*waiting, *reads) = (None, *reads + 1);
-                let gives_way = !blob.is_downloading() || reads.is_multiple_of(READS_TO_KEEP_UP);
+                *waiting = None;
+                // A download does not give way, so a follower that did would fall ever further behind it.
+                let gives_way = !blob.follows_download();
                 next.set(read(blob, gives_way));
                 piece
             }
