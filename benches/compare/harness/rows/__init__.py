@@ -18,11 +18,11 @@ class Row:
 
 ROWS = {
     "blob": Row(warm.blob, 5),
-    "manifest": Row(warm.manifest, 15),
+    "manifest": Row(warm.manifest, 21),
     "http2": Row(warm.http2, 5),
     "plain": Row(warm.plain, 5),
     "handshake": Row(warm.handshake, 5),
-    "cold": Row(cold.large_blob, 5),
+    "cold": Row(cold.large_blob, 11),
     "herd": Row(cold.herd, 1),
     "capped": Row(cold.capped, 2),
     "memory": Row(memory.footprint, 1),
