@@ -21,6 +21,7 @@ _TOOLS = {
     "nginx": "nginx-light",
     "docker-registry": "docker-registry",
     "h2load": "nghttp2-client",
+    "wrk": "wrk",
     "curl": "curl",
     "openssl": "openssl",
     "ip": "iproute2",

@@ -18,6 +18,7 @@ def describe(settings: Settings, scratch: Path) -> str:
         _first_line("nginx", "-v").removeprefix("nginx version: "),
         _first_line("docker-registry", "--version"),
         _first_line("h2load", "--version"),
+        _first_line("wrk", "--version").split(" [")[0],
         _first_line("curl", "--version").split(" (")[0],
         _first_line("openssl", "version").split(" (")[0],
     ]

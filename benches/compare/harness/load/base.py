@@ -1,7 +1,8 @@
-"""Work that is counted in requests, not timed, so that no reply is cut short."""
+"""What every load generator offers."""
 
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 from .client import Endpoint
 
@@ -10,14 +11,30 @@ _PILOT_SECONDS = 0.2
 
 
 class Load(ABC):
+    @abstractmethod
+    def sampler(self, endpoint: Endpoint, seconds: float) -> Callable[[], int]:
+        """Warm up. Each call of the result loads for about `seconds`, and counts replies."""
+
+
+class CountedLoad(Load):
+    """Counted in requests, not timed, so that no reply is cut short."""
+
     connections: int
 
     @abstractmethod
     def run(self, endpoint: Endpoint, count: int) -> None:
         """Make `count` requests, a multiple of `connections`."""
 
-    def count_for(self, endpoint: Endpoint, seconds: float) -> int:
-        """How many requests take about `seconds`. Finding out also warms up."""
+    def sampler(self, endpoint: Endpoint, seconds: float) -> Callable[[], int]:
+        count = self._count_for(endpoint, seconds)
+
+        def sample() -> int:
+            self.run(endpoint, count)
+            return count
+
+        return sample
+
+    def _count_for(self, endpoint: Endpoint, seconds: float) -> int:
         count = self.connections
         while (elapsed := self._time(endpoint, count)) < _PILOT_SECONDS:
             count *= 4

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from .. import tls
 from ..content import MANIFEST_TYPE, Item
 from ..fault import Fault
-from .base import Load
+from .base import CountedLoad
 from .client import Endpoint
 
 _TIMEOUT_SECONDS = 600
 
 
 @dataclass
-class H2load(Load):
+class H2load(CountedLoad):
     """Requests for `items`, which must all have one size."""
 
     items: Sequence[Item]

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from ..content import Item
 from ..fault import Fault
-from .base import Load
+from .base import CountedLoad
 from .client import Client, Endpoint
 
 
 @dataclass
-class Handshakes(Load):
+class Handshakes(CountedLoad):
     item: Item
     connections: int
 

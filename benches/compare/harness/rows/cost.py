@@ -26,13 +26,13 @@ def sample(
 ) -> None:
     seconds = lab.settings.seconds
     try:
-        counts = {}
+        samplers = {}
         for entry in entries:
-            counts[entry.name] = entry.load.count_for(entry.server.endpoint, seconds)
+            samplers[entry.name] = entry.load.sampler(entry.server.endpoint, seconds)
         for entry in lab.alternate(entries):
-            process, count = entry.server.process, counts[entry.name]
+            process = entry.server.process
             before = process.cpu_seconds()
-            entry.load.run(entry.server.endpoint, count)
+            count = samplers[entry.name]()
             spent = process.cpu_seconds() - before
             measure.add(entry.name, count * work_per_request / spent)
     except Fault as fault:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ..content import Item
 from ..lab import Lab
-from ..load.base import Load
+from ..load.base import CountedLoad
 from ..load.client import Endpoint
 from ..load.h2load import H2load
 from ..results import Goal, Measure
@@ -20,7 +20,7 @@ _COUNTS = {"100,000 blobs": 100_000, "10,000 blobs": 10_000}
 
 
 @dataclass
-class _RandomHits(Load):
+class _RandomHits(CountedLoad):
     """From memory, also where the kernel drops the files that it finds idle."""
 
     server: Pullthru

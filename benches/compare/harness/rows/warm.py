@@ -4,6 +4,7 @@ from ..content import Item
 from ..lab import Lab
 from ..load.h2load import H2load
 from ..load.handshakes import Handshakes
+from ..load.wrk import Wrk
 from ..results import Goal, Measure
 from ..servers.lineup import warmed
 from ..units import KIB, MIB
@@ -25,17 +26,22 @@ def blob(lab: Lab) -> list[Measure]:
 
 
 def manifest(lab: Lab) -> list[Measure]:
-    """A warm manifest by tag over TLS, 64 connections."""
+    """A warm manifest by tag over TLS, 64 connections.
+
+    h2load fills its own core first, so with it a server also pays for falling idle.
+    """
     measure = Measure(
         "Warm manifest by tag over TLS",
         "requests per CPU second",
         must=[Goal("≥", 1.3, "nginx"), Goal("≥", 20, "docker-registry")],
         aim=[Goal("≥", 2, "nginx")],
     )
+    waiting = Measure("The same, waiting for a slower client", measure.unit)
     item = typical_manifest(lab)
     with warmed(lab, [item]) as servers:
-        sample(lab, measure, same_load(servers, H2load([item], connections=64)))
-    return [measure]
+        sample(lab, measure, same_load(servers, Wrk(item, connections=64)))
+        sample(lab, waiting, same_load(servers, H2load([item], connections=64)))
+    return [measure, waiting]
 
 
 def http2(lab: Lab) -> list[Measure]:
