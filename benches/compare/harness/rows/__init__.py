@@ -29,5 +29,5 @@ ROWS = {
     "memory-peers": Row(memory.footprint_with_peers, 1, on_request=True),
     "p99": Row(latency.under_disk_load, 5),
     # Last, because deleting its files keeps the disk busy.
-    "scale": Row(scale.many_blobs, 5),
+    "scale": Row(scale.many_blobs, 21),
 }

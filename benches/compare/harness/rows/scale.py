@@ -39,7 +39,7 @@ def many_blobs(lab: Lab) -> list[Measure]:
     """Time to ready, and the cost of random hits, with 10,000 and 100,000 blobs."""
     large, small = _COUNTS
     ready = [Goal("≤", 2)]
-    rebuilt = Measure("Ready, index rebuilt", "s", aim=ready, subject=large)
+    rebuilt = Measure("Ready, index rebuilt", "s", must=ready, subject=large)
     kept = Measure("Ready, index kept", "s", must=ready, subject=large)
     resident = Measure("Once ready, index kept", "MiB resident", subject=large)
     hits = Measure(
