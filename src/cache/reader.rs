@@ -114,7 +114,8 @@ impl Blob {
             };
             let has_news = |progress: &Progress| !matches!(progress, Progress::Streaming { written, .. } if start >= (end - 1).min(*written));
             let state = progress.wait_for(has_news).await.map_err(|_| Error::INTERRUPTED)?.clone();
-            *has_caught_up |= state.arrived().saturating_sub(start) <= CLOSE_BEHIND;
+            let is_close = state.arrived().saturating_sub(start) <= CLOSE_BEHIND;
+            *has_caught_up = matches!(state, Progress::Streaming { .. }) && (*has_caught_up || is_close);
             self.source = match state {
                 Progress::Streaming { file, written, .. } => return self.read(&file, written.min(end - 1)).await,
                 Progress::Verified { file, .. } => Source::Stored(file),
