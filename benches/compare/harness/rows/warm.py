@@ -28,20 +28,21 @@ def blob(lab: Lab) -> list[Measure]:
 def manifest(lab: Lab) -> list[Measure]:
     """A warm manifest by tag over TLS, 64 connections.
 
-    h2load fills its own core first, so with it a server also pays for falling idle.
+    h2load fills its own core first and leaves a fast server idle. wrk stops on the
+    clock and leaves a slow server's last replies uncounted. So each judges one peer.
     """
     measure = Measure(
-        "Warm manifest by tag over TLS",
+        "Warm manifest by tag over TLS, from wrk",
         "requests per CPU second",
-        must=[Goal("≥", 1.3, "nginx"), Goal("≥", 20, "docker-registry")],
+        must=[Goal("≥", 1.3, "nginx")],
         aim=[Goal("≥", 2, "nginx")],
     )
-    waiting = Measure("The same, waiting for a slower client", measure.unit)
+    counted = Measure("The same from h2load", measure.unit, must=[Goal("≥", 20, "docker-registry")])
     item = typical_manifest(lab)
     with warmed(lab, [item]) as servers:
         sample(lab, measure, same_load(servers, Wrk(item, connections=64)))
-        sample(lab, waiting, same_load(servers, H2load([item], connections=64)))
-    return [measure, waiting]
+        sample(lab, counted, same_load(servers, H2load([item], connections=64)))
+    return [measure, counted]
 
 
 def http2(lab: Lab) -> list[Measure]:
